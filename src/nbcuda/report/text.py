@@ -1,0 +1,86 @@
+"""The report as plain text, laid out like a compiler's diagnostic."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from nbcuda.report import wording
+
+if TYPE_CHECKING:
+    from nbcuda.report.model import Finding, Frame, Histogram, Report
+
+# Control characters would drive the terminal, and bidirectional overrides reorder what is read.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BAR_WIDTH = 24
+
+
+def render(report: Report) -> str:
+    if report.status == "ok":
+        blocks = [[f"ok: {wording.headline(report)}"]]
+    else:
+        blocks = [list(_finding(finding)) for finding in report.findings]
+        if report.error or report.device_asserts or not blocks:
+            blocks.append(list(_failure(report)))
+        blocks[-1] += [f"note: {note}" for note in report.notes]
+    blocks[-1] += [f"warning: {warning}" for warning in report.warnings]
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
+
+
+def printable(line: str) -> str:
+    """The line with each character that a terminal would act on replaced, keeping its length."""
+    return _UNPRINTABLE.sub(lambda match: " " if match[0] in "\t\r\n" else "\ufffd", line)
+
+
+def histogram_lines(histogram: Histogram) -> Iterator[str]:
+    """A bar of block characters for each occupied bin. The smallest count still shows."""
+    bins = [bin for bin in histogram.bins if bin.count > 0]
+    labels = [bin.low if bin.low == bin.high else f"{bin.low} to {bin.high}" for bin in bins]
+    tallest = max((bin.count for bin in bins), default=1)
+    width = max(map(len, labels), default=0)
+    for bin, label in zip(bins, labels, strict=True):
+        bar = "█" * (_BAR_WIDTH * bin.count // tallest) or "▏"
+        verdict = {"valid": "", "invalid": " out of range", "ignored": " ignored"}[bin.role]
+        yield f"{label:>{width}} {bar} {bin.count:,}{verdict}"
+
+
+def _finding(finding: Finding) -> Iterator[str]:
+    yield f"error[{finding.code}]: {finding.message}"
+    remarks = [f"note: {note}" for note in wording.notes(finding)]
+    remarks += [f"help: {advice}" for advice in wording.advice(finding)]
+    yield from _annotated(finding.frames, finding.requirement, remarks)
+
+
+def _failure(report: Report) -> Iterator[str]:
+    error = report.error
+    summary = f"{error.type}: {error.message}" if error and report.findings else None
+    yield f"error[{report.status.replace('_', '-')}]: {summary or wording.headline(report)}"
+    remarks = [f"note: {wording.assert_note(entry)}" for entry in report.device_asserts]
+    if error:
+        details = error.message.strip().splitlines()
+        if report.device_asserts and details:
+            details = [f"{error.type}: {details[0]}"]
+        else:
+            details = [] if report.status == "error" else details[1:]
+        remarks += [f"note: {detail}" for detail in details if detail.strip()]
+    yield from _annotated(error.frames if error else (), "", remarks)
+
+
+def _annotated(frames: Sequence[Frame], label: str, remarks: Iterable[str]) -> Iterator[str]:
+    """The user's line with its expression underlined, then the remarks."""
+    frame = wording.own_frame(frames)
+    gutter = " " * len(str(frame.line if frame else 0))
+    if frame:
+        yield f"{gutter}--> {wording.place(frame.file, frame.line)}"
+    if frame and frame.source:
+        whole = range(len(frame.source))
+        marked = whole[slice(*frame.span)] if frame.span else whole
+        yield f"{gutter} |"
+        yield f"{frame.line} | {frame.source}"
+        yield f"{gutter} | {' ' * marked.start}{'^' * len(marked)} {label}".rstrip()
+        yield f"{gutter} |"
+    elif label:
+        yield f"{gutter} = note: {label}"
+    for remark in remarks:
+        yield f"{gutter} = {remark}"

@@ -1,0 +1,117 @@
+"""The sentences of a report, shared by its text and HTML forms so that they agree.
+
+They are plain text in lower case, with code between backticks.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nbcuda.report.model import DeviceAssert, Finding, Frame, Report
+
+_DOTTED_NAME = re.compile(r"[\w.]+(\[['\"]\w+['\"]\])*")
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def headline(report: Report) -> str:
+    """The outcome in one line."""
+    if report.findings:
+        return report.findings[0].message
+    if report.status == "ok":
+        checked = f"{counted(report.calls_checked, 'call')} checked, nothing out of range"
+        return "; ".join([checked, *report.notes])
+    if report.device_asserts:
+        return "a device-side assert fired in code that nbcuda could not check beforehand"
+    if report.error is None:
+        return f"the run ended with status {report.status}"
+    first_line = report.error.message.strip().partition("\n")[0]
+    if report.status in ("error", "device_error"):
+        return f"{report.error.type}: {first_line}".removesuffix(": ")
+    return first_line
+
+
+def own_frame(frames: Sequence[Frame]) -> Frame | None:
+    """The innermost frame that the user wrote, or else the innermost of all."""
+    own = [frame for frame in frames if frame.notebook or not frame.library]
+    return next(reversed(own or frames), None)
+
+
+def place(file: str, line: int) -> str:
+    """``cell 7, line 3`` or ``train.py, line 3``."""
+    cell = re.fullmatch(r"Cell In\[(\d+)\]", file)
+    return f"{f'cell {cell[1]}' if cell else file}, line {line}"
+
+
+def element(finding: Finding, position: Sequence[int]) -> str:
+    """How to find one value of the argument: ``tokens[2, 13]`` in backticks, or its position."""
+    subscript = f"[{', '.join(map(str, position))}]" if position else ""
+    name = finding.expression or finding.argument
+    if finding.quantity or not _DOTTED_NAME.fullmatch(name):
+        return f"at {subscript}" if subscript else "the only one"
+    return f"`{name}{subscript}`"
+
+
+def notes(finding: Finding) -> Iterator[str]:
+    """What was observed, most telling first."""
+    yield _tally(finding)
+    if spread := _spread(finding):
+        yield spread
+    where = f" in module `{finding.module}`" if finding.module else ""
+    scanned = f"the {finding.quantity} of " if finding.quantity else ""
+    yield (
+        f"checked {scanned}`{finding.argument}` of `{finding.op}`{where}: "
+        f"{finding.dtype} {list(finding.shape)} on {finding.device}"
+    )
+
+
+def _tally(finding: Finding) -> str:
+    total = math.prod(finding.shape)
+    what = finding.quantity or ("indices" if finding.kind == "index" else "values")
+    name = finding.expression or finding.argument
+    if finding.quantity or not _DOTTED_NAME.fullmatch(name):
+        what += f" {'of' if finding.quantity else 'in'} `{name}`"
+    tally = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
+    if not finding.offenders:
+        return f"{tally} out of range"
+    first = element(finding, finding.offenders[0].position)
+    return f"{tally} out of range; {'it' if finding.count == 1 else 'the first'} is {first}"
+
+
+def _spread(finding: Finding) -> str | None:
+    bad = [bin for bin in finding.histogram.bins if bin.role == "invalid" and bin.count]
+    nans = sum(bin.count for bin in bad if bin.low == "nan")
+    numbers = [bin for bin in bad if bin.low != "nan"]
+    if not numbers:
+        return f"all {nans:,} are NaN" if nans > 1 else None
+    low, high = numbers[0].low, numbers[-1].high
+    if nans:
+        others = f"equal {low}" if low == high else f"lie between {low} and {high}"
+        return f"{nans:,} of them {'is' if nans == 1 else 'are'} NaN; the others {others}"
+    if low != high:
+        return f"they lie between {low} and {high}"
+    subject = f"all {finding.count:,} equal {low}" if finding.count > 1 else f"it equals {low}"
+    if finding.dim_size and low == str(finding.dim_size):
+        return f"{subject}, one past the last valid index"
+    return subject if finding.count > 1 else None
+
+
+def advice(finding: Finding) -> Iterator[str]:
+    """What to do about it, best first."""
+    for cause in finding.causes:
+        yield f"{cause.evidence}; {cause.fix}"
+
+
+def assert_note(entry: DeviceAssert) -> str:
+    """One folded device assert."""
+    condition = f"`{entry.condition}`" if entry.condition else "an assert with no text"
+    kernel = f" in `{entry.kernel}`" if entry.kernel else ""
+    location = f" ({entry.location})" if entry.location else ""
+    ops = f"; it is printed by {', '.join(entry.ops)}" if entry.ops else ""
+    return f"{condition} failed{kernel}{location}, {counted(entry.lines, 'time')}{ops}"
