@@ -1,0 +1,20 @@
+"""Looks through a tensor for values that are out of bounds, on the tensor's own device.
+
+`extent` is the clean path: one pass and one read. `examine` gathers the evidence after a failure.
+"""
+
+from nbcuda.scan.backends import backend, extent, fallback_reason, warm_up
+from nbcuda.scan.bounds import Bounds
+from nbcuda.scan.evidence import Evidence, examine
+from nbcuda.scan.formatting import format_value
+
+__all__ = [
+    "Bounds",
+    "Evidence",
+    "backend",
+    "examine",
+    "extent",
+    "fallback_reason",
+    "format_value",
+    "warm_up",
+]

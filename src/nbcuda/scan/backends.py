@@ -1,0 +1,124 @@
+"""Chooses what scans a tensor: Triton on a CUDA device where it works, and otherwise torch."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import threading
+from typing import Literal, Protocol
+
+import torch
+
+from nbcuda.scan import torch_backend
+from nbcuda.scan.bounds import Bounds, Extent
+
+# What torch and Triton say when the device itself is in trouble. Such an error would hit any
+# back end, and usually stems from an earlier launch of the user's, so it is theirs to see.
+_DEVICE_FAULTS = (
+    "device-side assert",
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "unspecified launch failure",
+    "launch timed out",
+    "uncorrectable",
+    "out of memory",
+)
+
+
+class _Extent(Protocol):
+    def __call__(self, tensor: torch.Tensor, bounds: Bounds) -> Extent | None: ...
+
+
+_chosen: dict[torch.device, _Extent] = {}
+_fallback_reasons: dict[torch.device, str] = {}
+_choosing = threading.RLock()
+
+
+def extent(tensor: torch.Tensor, bounds: Bounds) -> Extent | None:
+    """The least and greatest value of a non-empty tensor, or None if any is out of bounds.
+
+    The ignored value is left out, unless there is no other. The host reads the device once.
+    """
+    if not tensor.is_cuda:
+        return torch_backend.extent(tensor, bounds)
+    return accelerated_extent(tensor, bounds)
+
+
+def accelerated_extent(tensor: torch.Tensor, bounds: Bounds) -> Extent | None:
+    """`extent` by Triton, unless that fails on the tensor's device, now or earlier."""
+    device = tensor.device
+    scan = _chosen.get(device) or _choose(device)
+    if scan is torch_backend.extent:
+        return scan(tensor, bounds)
+    try:
+        return scan(tensor, bounds)
+    except Exception as error:
+        if _is_device_fault(error):
+            raise
+        # If torch can't scan this tensor either, the fault is not Triton's.
+        found = torch_backend.extent(tensor, bounds)
+        _fall_back(device, error)
+        return found
+
+
+def backend(device: torch.device | str) -> Literal["triton", "torch"]:
+    """What scans tensors on a device. For a new CUDA device this runs the kernels' self-check."""
+    device = _indexed(device)
+    if device.type != "cuda" or _choose(device) is torch_backend.extent:
+        return "torch"
+    return "triton"
+
+
+def fallback_reason(device: torch.device | str) -> str | None:
+    """A sentence for the report, if scans on a CUDA device have had to do without Triton."""
+    return _fallback_reasons.get(_indexed(device))
+
+
+def warm_up() -> None:
+    """Import Triton and the kernels ahead of need, without touching CUDA."""
+    # Whatever goes wrong here will again at first use, where it is reported.
+    with contextlib.suppress(Exception):
+        importlib.import_module("nbcuda.scan.triton_backend")
+
+
+def _indexed(device: torch.device | str) -> torch.device:
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        live = torch.cuda.is_initialized()
+        return torch.device("cuda", torch.cuda.current_device() if live else 0)
+    return device
+
+
+def _choose(device: torch.device) -> _Extent:
+    with _choosing:
+        if device not in _chosen:
+            try:
+                triton_backend = importlib.import_module("nbcuda.scan.triton_backend")
+                triton_backend.self_check(device)
+                _chosen[device] = triton_backend.extent
+            except Exception as error:
+                if _is_device_fault(error):
+                    raise
+                _fall_back(device, error)
+        return _chosen[device]
+
+
+def _is_device_fault(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        fault in str(error) for fault in _DEVICE_FAULTS
+    )
+
+
+def _fall_back(device: torch.device, error: Exception) -> None:
+    if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        cause = "Triton is not installed"
+    else:
+        # A compilation error quotes the source first, and ends with what is wrong.
+        detail = str(error).strip().rpartition("\n")[2][:200]
+        cause = f"the Triton kernels failed ({type(error).__name__}: {detail})"
+    _fallback_reasons[device] = (
+        f"Tensors on {device} were scanned with torch operators, because {cause}. "
+        "The checks are the same, but may be slower."
+    )
+    _chosen[device] = torch_backend.extent
