@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import threading
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 
@@ -25,10 +26,7 @@ _DEVICE_FAULTS = (
     "out of memory",
 )
 
-
-class _Extent(Protocol):
-    def __call__(self, tensor: torch.Tensor, bounds: Bounds) -> Extent | None: ...
-
+_Extent = Callable[[torch.Tensor, Bounds], Extent | None]
 
 _chosen: dict[torch.device, _Extent] = {}
 _fallback_reasons: dict[torch.device, str] = {}
@@ -63,11 +61,11 @@ def accelerated_extent(tensor: torch.Tensor, bounds: Bounds) -> Extent | None:
 
 
 def backend(device: torch.device | str) -> Literal["triton", "torch"]:
-    """What scans tensors on a device. For a new CUDA device this runs the kernels' self-check."""
+    """What scans tensors on a device. Never touches the device, so it is safe after a fault."""
     device = _indexed(device)
-    if device.type != "cuda" or _choose(device) is torch_backend.extent:
-        return "torch"
-    return "triton"
+    if device in _chosen:
+        return "torch" if device in _fallback_reasons else "triton"
+    return "triton" if device.type == "cuda" and importlib.util.find_spec("triton") else "torch"
 
 
 def fallback_reason(device: torch.device | str) -> str | None:

@@ -110,7 +110,7 @@ def _fixed_edges(limits: Limits) -> list[int]:
     scale, valid, ignore = limits
     edges = [valid.first, valid.last + 1]
     if isinstance(scale, FloatScale):
-        edges += [scale.finite.first, scale.infinity, scale.infinity + 1]
+        edges += [-scale.infinity, scale.finite.first, scale.infinity, scale.infinity + 1]
     return edges if ignore is None else [*edges, ignore, ignore + 1]
 
 

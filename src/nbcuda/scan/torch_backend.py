@@ -11,7 +11,7 @@ from nbcuda.scan.keys import KEY_MAX, KEY_MIN, limits_of
 from nbcuda.scan.layout import PIECE, compact, pieces
 
 # Up to this size, Python's min and max on a list beat the fixed cost of a torch reduction.
-_TINY = 48
+_TINY = 64
 # The dtypes that `aminmax` supports on every device. The others are scanned as keys.
 _REDUCIBLE = frozenset(
     {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -57,6 +57,12 @@ def _extremes(tensor: torch.Tensor, bounds: Bounds) -> Extent | None:
         found = _plain_extremes(tensor)
         if ignore not in found:
             return found
+        least, most = found
+        if least == most:
+            return None
+        if least == ignore and type(most) is int and tensor.numel() <= PIECE:
+            # The usual padded target: two operators, where the general way takes five.
+            return torch.threshold(tensor, least, most).min().item(), most
     return _key_extremes(tensor, bounds)
 
 
