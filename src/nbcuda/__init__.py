@@ -9,17 +9,21 @@ if TYPE_CHECKING:
     from nbcuda.checking import Violation, guard
     from nbcuda.magics import load_ipython_extension as load_ipython_extension
     from nbcuda.report import Report, last_report
+    from nbcuda.rules import in_dimension, in_range, rule
 
 __version__ = "0.1.0"
-__all__ = ["Report", "Violation", "guard", "last_report"]
+__all__ = ["Report", "Violation", "guard", "in_dimension", "in_range", "last_report", "rule"]
 
 # Loaded on first use, so that importing nbcuda imports neither torch nor IPython.
 _HOMES = {
     "Report": "report",
     "Violation": "checking",
     "guard": "checking",
+    "in_dimension": "rules",
+    "in_range": "rules",
     "last_report": "report",
     "load_ipython_extension": "magics",
+    "rule": "rules",
 }
 
 

@@ -1,0 +1,159 @@
+"""Describing the stack: whose code each frame is, and which expression it is running."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from types import FrameType, TracebackType
+from typing import TypeVar
+
+import executing
+
+from nbcuda.report import Frame
+
+T = TypeVar("T")
+
+_CELL_FILE = re.compile(r"<ipython-input-(\d+)-|.*ipykernel_\d+[/\\]\d+\.py$")
+_LAUNCHERS = ("IPython", "ipykernel", "runpy", "threading")
+_MAX_FRAMES = 80
+_MAX_SOURCE = 400
+
+_SCRIPTED_FRAME = re.compile(
+    r'^  File "(?P<file>.+)", line (?P<line>\d+), in (?P<function>\S+)\n'
+    r"(?:(?!  File \").*\n)*?(?P<source>.*)\n(?P<indent> *)(?P<marks>~*) ?<--- HERE",
+    re.MULTILINE,
+)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def is_own(frame: FrameType) -> bool:
+    """Whether the user wrote this code, in a notebook or in a file."""
+    return not is_library(frame.f_code.co_filename)
+
+
+def live_stack(innermost: FrameType) -> list[FrameType]:
+    """The running frames, outermost first, without ours or those that started the user's code."""
+    stack: list[FrameType] = []
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_code.co_name == "run_code" and package_of(frame) == "IPython":
+            break
+        if package_of(frame) != "nbcuda":
+            stack.append(frame)
+    stack.reverse()
+    first = next((i for i, frame in enumerate(stack) if is_own(frame)), 0)
+    return stack[first:]
+
+
+def describe_stack(stack: Sequence[FrameType]) -> tuple[Frame, ...]:
+    return tuple(_describe(frame, frame.f_lineno, frame) for frame in _shortened(stack))
+
+
+def frames_of(trace: TracebackType | None) -> tuple[Frame, ...]:
+    """The frames of a traceback, without ours or those that started the user's code."""
+    entries: list[TracebackType] = []
+    while trace is not None:
+        package = package_of(trace.tb_frame)
+        if package != "nbcuda" and (entries or package not in _LAUNCHERS):
+            entries.append(trace)
+        trace = trace.tb_next
+    return tuple(_describe(entry.tb_frame, entry.tb_lineno, entry) for entry in _shortened(entries))
+
+
+def scripted_frames(message: str) -> tuple[Frame, ...]:
+    """The frames that TorchScript lists in the message of an error, outermost first."""
+    original = re.split(r"Traceback of TorchScript(?:, original code)? \(most", message)[-1]
+    found = []
+    for match in _SCRIPTED_FRAME.finditer(original):
+        start = len(match["indent"])
+        columns = (start, start + len(match["marks"]))
+        found.append(
+            _frame(match["file"], int(match["line"]), match["function"], match["source"], columns)
+        )
+    return tuple(found)
+
+
+def running_node(where: FrameType | TracebackType) -> ast.AST | None:
+    """The expression that a frame is evaluating, if its source is at hand."""
+    try:
+        node: ast.AST | None = executing.Source.executing(where).node
+    except Exception:  # it parses whatever file the code claims to be from
+        return None
+    return node
+
+
+def cell_label(filename: str) -> str | None:
+    """``Cell In[4]`` for the file name that IPython gave a cell; None for any other file."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if name := getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(
+        filename
+    ):
+        return " ".join(name)
+    if match := _CELL_FILE.match(filename):
+        return f"Cell In[{match[1]}]" if match[1] else "Cell"
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(filename: str) -> bool:
+    if filename.startswith("<"):
+        return filename.startswith(("<frozen", "<eval_with_key>", "<@"))
+    path = os.path.normcase(os.path.abspath(filename))
+    return path.startswith(_library_folders()) or bool(re.search(r"(site|dist)-packages", path))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    homes = [os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "nbcuda")]
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *homes]
+    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+
+
+def _shortened(stack: Sequence[T]) -> Sequence[T]:
+    half = _MAX_FRAMES // 2
+    return stack if len(stack) <= _MAX_FRAMES else [*stack[:half], *stack[-half:]]
+
+
+def _describe(frame: FrameType, line: int | None, where: FrameType | TracebackType) -> Frame:
+    code, line = frame.f_code, line or 0
+    text = linecache.getline(code.co_filename, line, frame.f_globals).rstrip()
+    node = running_node(where) if is_own(frame) else None
+    return _frame(code.co_filename, line, code.co_name, text, _columns(node, line, text))
+
+
+def _columns(node: ast.AST | None, line: int, text: str) -> tuple[int, int] | None:
+    """The part of one line that a node covers. The syntax tree counts in bytes."""
+    if not isinstance(node, ast.expr) or not node.lineno <= line <= (node.end_lineno or 0):
+        return None
+    encoded = text.encode(errors="replace")
+    start = node.col_offset if node.lineno == line else 0
+    end = node.end_col_offset if node.end_lineno == line else len(encoded)
+    return len(encoded[:start].decode(errors="ignore")), len(encoded[:end].decode(errors="ignore"))
+
+
+def _frame(
+    file: str, line: int, function: str, text: str, columns: tuple[int, int] | None
+) -> Frame:
+    source = text.strip()[:_MAX_SOURCE]
+    indent = len(text) - len(text.lstrip())
+    start, end = (min(max(column - indent, 0), len(source)) for column in columns or (0, 0))
+    label = cell_label(file)
+    return Frame(
+        file=label or file,
+        line=line,
+        function=function,
+        source=source,
+        notebook=label is not None,
+        library=label is None and is_library(file),
+        span=(start, end) if start < end else None,
+    )

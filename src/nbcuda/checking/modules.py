@@ -1,0 +1,80 @@
+"""Naming the running module as the user would: ``lm.transformer.wte``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+
+from nbcuda.checking import frames
+
+_MAX_ITEMS = 200
+
+
+def running_module(stack: Sequence[FrameType]) -> str | None:
+    """The path of the innermost running module that the outermost one contains."""
+    running = running_modules(stack)
+    if not running:
+        return None
+    path = _variable_path(running[0], stack) or type(running[0]).__name__
+    holder = running[0]
+    for module in running[1:]:
+        if step := _path_within(holder, module):
+            path, holder = f"{path}.{step}", module
+        elif module is not holder and (elsewhere := _variable_path(module, stack)):
+            path, holder = elsewhere, module
+    return path
+
+
+def running_modules(stack: Sequence[FrameType]) -> list[Module]:
+    """The modules whose methods are on the stack, outermost first."""
+    selves = (frame.f_locals.get("self") for frame in stack)
+    return list({id(each): each for each in selves if _is_module(each)}.values())
+
+
+def _is_module(value: Any) -> bool:
+    # By type alone: a proxy's `__class__` may run code. `__init__` may not have run yet.
+    return issubclass(type(value), Module) and "_modules" in vars(value)
+
+
+def _path_within(holder: Module, module: Module) -> str | None:
+    return next((name for name, each in Module.named_modules(holder) if each is module), None)
+
+
+def _variable_path(module: Module, stack: Sequence[FrameType]) -> str | None:
+    """The path from the variable that holds the most: the whole model, not a loop's layer."""
+    own = [frame for frame in stack if frames.is_own(frame)]
+    for scope in [frame.f_locals for frame in own] + [frame.f_globals for frame in own]:
+        used = {name for frame in own for name in frame.f_code.co_names + frame.f_code.co_varnames}
+        ranked = []
+        for variable, value in list(scope.items()):
+            if variable.startswith("_") or variable in ("self", "Out"):
+                continue
+            for name, holder in _held(variable, value):
+                step = _path_within(holder, module)
+                if step is not None:
+                    rank = (variable in used, name == variable, len(step), -len(name))
+                    ranked.append((rank, f"{name}.{step}" if step else name))
+        if ranked:
+            return max(ranked)[1]
+    return None
+
+
+def _held(name: str, value: Any) -> Iterator[tuple[str, Module]]:
+    """The variable's module, or those that it holds directly, as a list or a trainer does."""
+    members: Any = ()
+    if _is_module(value):
+        members = [(name, value)]
+    elif type(value) in (list, tuple):
+        members = ((f"{name}[{i}]", item) for i, item in enumerate(value))
+    elif type(value) is dict:
+        members = (
+            (f"{name}[{key!r}]", item) for key, item in value.items() if type(key) in (str, int)
+        )
+    elif type(value).__dictoffset__ and not issubclass(type(value), type):
+        attributes = object.__getattribute__(value, "__dict__")
+        members = ((f"{name}.{key}", item) for key, item in attributes.items())
+    yield from ((path, item) for path, item in islice(members, _MAX_ITEMS) if _is_module(item))

@@ -1,0 +1,24 @@
+"""The exception that takes the place of a device-side assert."""
+
+from __future__ import annotations
+
+from nbcuda.report import Report
+
+
+class Violation(IndexError, RuntimeError):
+    """An operator was stopped before launch, because a CUDA kernel would have failed on its input.
+
+    torch raises either base class for such a call on the CPU, so both are caught as before.
+
+    Attributes:
+        report: What was out of range, and where.
+    """
+
+    __module__ = "nbcuda"
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return self.report.to_text().partition("]: ")[2]
