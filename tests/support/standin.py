@@ -104,12 +104,20 @@ class StandIn(torch.Tensor):
                 _record(result.numel())
                 return result.clone()
             return result
-        if op.overloadpacket in _SYNCHRONISING:
+        if _synchronises(op, args):
             _record(1)
-        wrapped = pytree.tree_map_only(torch.Tensor, cls, result)
         if op.is_view:
-            return wrapped  # The held tensors alias each other, which is all that matters.
+            # A view shares its base's version counter, which an inference tensor lacks.
+            with torch.inference_mode(args[0].is_inference()):
+                return pytree.tree_map_only(torch.Tensor, cls, result)
+        wrapped = pytree.tree_map_only(torch.Tensor, cls, result)
         return return_and_correct_aliasing(op, args, kwargs, wrapped)
+
+
+def _synchronises(op, args):
+    if op.overloadpacket is aten.index:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return op.overloadpacket in _SYNCHRONISING
 
 
 def _refuse_mixed_devices(op, args, kwargs):

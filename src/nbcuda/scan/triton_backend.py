@@ -15,8 +15,10 @@ from nbcuda.scan.layout import coalesce, compact, unravel
 
 BLOCK = 1024
 MAX_RANK = 4
-# Enough blocks in flight to fill the memory bus, and still few rows for the host to combine.
-_PROGRAMS_PER_MULTIPROCESSOR = 6
+# The kernels do no float arithmetic. Left unset, this makes Triton 3.9 warn in the user's cell.
+OPTIONS = {"enable_fp_fusion": False}
+# As many as fit at once: a program is 128 threads of up to 128 registers, out of 65,536.
+_PROGRAMS_PER_MULTIPROCESSOR = 4
 # A program that has this many blocks to read is done sooner than the host combines two rows.
 _BLOCKS_FOR_ONE_PROGRAM = 8
 
@@ -81,7 +83,7 @@ def summarize(tensor: torch.Tensor, bounds: Bounds) -> Summary:
     kernel, programs, out, arguments = plan(stored, bounds)
     # Checks run before torch's device guard, and Triton launches on the current device.
     with torch.cuda.device(out.get_device()) if out.is_cuda else contextlib.nullcontext():
-        kernel[(programs,)](*arguments)
+        kernel[(programs,)](*arguments, **OPTIONS)
     least, most, count, first = _combine(out)
     value = limits_of(bounds, tensor.dtype).scale.value
     return Summary(
