@@ -1,0 +1,163 @@
+"""A child process that cannot outlive its supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from nbcuda.process import watchdog
+from nbcuda.process.output import Output
+
+# A Unix socket's path holds 104 bytes on macOS, and this leaves room for the names we add.
+_LONGEST_TEMP_PATH = 60
+
+
+class Child:
+    """A process in a group of its own, with a private directory and a watchdog.
+
+    Attributes:
+        directory: Readable by this user only, and short enough for sockets. It exists before
+            `start`, and `close` removes it.
+        output: What the process writes to its descriptors 1 and 2.
+    """
+
+    output: Output
+
+    def __init__(self) -> None:
+        self.directory = _private_directory()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._killed = False
+        try:
+            self._watchdog = subprocess.Popen(
+                [sys.executable, watchdog.__file__, str(self.directory)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        except BaseException:
+            self.directory.rmdir()
+            raise
+
+    def start(
+        self,
+        command: Sequence[str],
+        *,
+        share: socket.socket | None = None,
+        launch: Callable[..., subprocess.Popen[bytes]] = subprocess.Popen,
+        **options: Any,
+    ) -> None:
+        """Start the process with `launch`, which takes `options` as `subprocess.Popen` does.
+
+        The child opens the socket `share` with `Channel.inherited`.
+        """
+        if share and sys.platform == "win32":
+            options["stdin"] = subprocess.PIPE
+        elif share:
+            options["pass_fds"] = [share.fileno()]
+        self._process = process = launch(
+            list(command),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            **options,
+        )
+        assert process.stdout
+        assert process.stderr
+        assert self._watchdog.stdin
+        self.output = Output({"stdout": process.stdout, "stderr": process.stderr})
+        self._watchdog.stdin.write(b"%d" % process.pid)
+        if sys.platform == "win32" and share:
+            with process.stdin:
+                process.stdin.write(share.share(process.pid))
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
+    @property
+    def returncode(self) -> int | None:
+        """None while the process lives; negative if a signal ended it."""
+        assert self._process
+        return self._process.poll()
+
+    @property
+    def running(self) -> bool:
+        """The process has neither ended nor been suspended."""
+        with contextlib.suppress(psutil.Error):
+            if self.returncode is None:
+                return psutil.Process(self.pid).status() != psutil.STATUS_STOPPED
+        return False
+
+    def wait(self, timeout: float) -> int | None:
+        """The return code, or None if the process outlasts `timeout`."""
+        assert self._process
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        return self.returncode
+
+    def send_signal(self, number: int) -> None:
+        """Signal the process alone."""
+        assert self._process
+        self._process.send_signal(number)
+
+    def interrupt(self) -> None:
+        """Do what Ctrl-C does to a job in a terminal. Windows has no such call."""
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGINT)
+
+    def kill(self) -> None:
+        """Kill the process and all that it started, and wait until its memory is free."""
+        if self._process and not self._killed:
+            watchdog.kill_tree(self.pid)
+            self._killed = True
+            # A process that is stuck in the GPU's driver cannot be reaped at all.
+            self.wait(30)
+
+    def close(self) -> None:
+        """Kill the process and leave nothing behind. Output that was not read is dropped."""
+        self.kill()
+        if self._process:
+            for _ in self.output.read_to_end():
+                pass
+        shutil.rmtree(self.directory, ignore_errors=True)
+        with self._watchdog:
+            self._watchdog.kill()
+
+
+def describe_exit(returncode: int) -> str:
+    """How a process ended, as the rest of a sentence: ``exited with code 3``."""
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    try:
+        name = signal.Signals(-returncode).name
+    except ValueError:
+        return f"was ended by signal {-returncode}"
+    meanings = {
+        "SIGABRT": " (abort)",
+        "SIGBUS": " (bus error, often a full /dev/shm)",
+        "SIGKILL": " (often the system running out of memory)",
+        "SIGSEGV": " (segmentation fault)",
+    }
+    return f"was ended by {name}{meanings.get(name, '')}"
+
+
+def _private_directory() -> Path:
+    parent = tempfile.gettempdir()
+    if sys.platform != "win32" and len(os.fsencode(parent)) > _LONGEST_TEMP_PATH:
+        parent = next((p for p in ("/tmp", "/var/tmp") if os.access(p, os.W_OK)), parent)
+    return Path(tempfile.mkdtemp(prefix="nbcuda-", dir=parent))

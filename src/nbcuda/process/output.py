@@ -1,0 +1,57 @@
+"""Reading a child's descriptors 1 and 2 from outside it, so that a crash loses nothing."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO
+
+_CHUNK_BYTES = 1 << 16
+_BACKLOG_CHUNKS = 256
+
+
+class Output:
+    """Text from a child's pipes. A child that writes faster than this is read has to wait."""
+
+    def __init__(self, pipes: dict[str, IO[bytes]]) -> None:
+        self._chunks: queue.Queue[tuple[str, str | None]] = queue.Queue(_BACKLOG_CHUNKS)
+        self._open = set(pipes)
+        # Threads, because Windows cannot poll a pipe.
+        for name, pipe in pipes.items():
+            threading.Thread(
+                target=self._pump, args=(name, pipe), name=f"nbcuda-{name}", daemon=True
+            ).start()
+
+    def read(self) -> Iterator[tuple[str, str]]:
+        """What has arrived so far, as pairs of ``stdout`` or ``stderr`` and text."""
+        for _ in range(self._chunks.qsize()):
+            yield from self._next(0)
+
+    def read_to_end(self, patience: float = 0.5) -> Iterator[tuple[str, str]]:
+        """The rest of a dead child's output. A daemon that it left is not waited for."""
+        deadline = time.monotonic() + patience
+        while self._open and (remaining := deadline - time.monotonic()) > 0:
+            yield from self._next(remaining)
+        yield from self.read()
+
+    def _next(self, timeout: float) -> Iterator[tuple[str, str]]:
+        try:
+            name, text = self._chunks.get(timeout=timeout)
+        except queue.Empty:
+            return
+        if text is None:
+            self._open.discard(name)
+        elif text:
+            yield name, text
+
+    def _pump(self, name: str, pipe: IO[bytes]) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with pipe:
+            while data := os.read(pipe.fileno(), _CHUNK_BYTES):
+                self._chunks.put((name, decoder.decode(data)))
+        self._chunks.put((name, decoder.decode(b"", final=True)))
+        self._chunks.put((name, None))

@@ -1,0 +1,48 @@
+"""Ends a child, and removes its directory, when the supervisor dies without doing so.
+
+This is a process of its own because the child may be stuck in C code that holds the GIL. It runs
+as a script, and its stdin is the lifeline: the child's id comes first, then nothing until the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import threading
+
+import psutil
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a group's leader, the group, and descendants that have left the group."""
+    family = []
+    with contextlib.suppress(psutil.Error):
+        leader = psutil.Process(pid)
+        family = [leader, *leader.children(recursive=True)]
+    if sys.platform != "win32":
+        # macOS refuses to signal a group in which only zombies remain.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _watch(directory: str) -> None:
+    supervisor = os.getppid()
+    child = os.read(0, 32)
+    lifeline = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+    lifeline.start()
+    # A fork of the supervisor keeps the lifeline open, so look at the parent as well.
+    while lifeline.is_alive() and os.getppid() == supervisor:
+        lifeline.join(0.5)
+    if child:
+        kill_tree(int(child))
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _watch(sys.argv[1])
