@@ -1,0 +1,179 @@
+"""Functions, classes and modules.
+
+cloudpickle gives each function a private copy of its globals and closure, and renames its file.
+Here a function keeps its real globals, its shared cells and its place in a cell's source.
+"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import marshal
+import sys
+from contextlib import suppress
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from nbcuda.state import loading, notebook
+from nbcuda.state.modules import import_from, is_importable
+from nbcuda.state.names import WORD, Usage, code_usage
+from nbcuda.state.reducers import Reduction, reduces
+
+if TYPE_CHECKING:
+    from nbcuda.state.packer import Packer
+
+_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+_RUN_WHILE_LOADING = {"__new__", "__setstate__", "__init_subclass__", "__hash__", "__setitem__"}
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+@reduces("builtins.code")
+def _reduce_code(packer: Packer, code: CodeType) -> Reduction:
+    return marshal.loads, (marshal.dumps(code),)
+
+
+@reduces("builtins.cell")
+def _reduce_cell(packer: Packer, cell: CellType) -> Reduction:
+    try:
+        return CellType, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return CellType, ()
+
+
+def _fill_cell(cell: CellType, state: tuple[object]) -> None:
+    (cell.cell_contents,) = state
+
+
+@reduces("builtins.function")
+def _reduce_function(packer: Packer, function: FunctionType) -> Reduction:
+    if is_importable(function):
+        packer.modules.add(function.__module__)
+        return NotImplemented
+    scope = function.__globals__
+    if scope.get("__name__") == "torch._dynamo.eval_frame":
+        from nbcuda.state.torch_objects import reduce_compiled
+
+        if reduction := reduce_compiled(function):
+            return reduction
+    home: ModuleType | dict[str, Any] | None
+    module = sys.modules.get(scope.get("__name__", ""))
+    if scope is packer.shell.user_global_ns:
+        home, bindings = None, _follow_globals(packer, function) if packer.to_worker else {}
+    elif module is not None and vars(module) is scope:
+        home, bindings = module, {}
+    else:  # Made by exec(), as the methods of a named tuple are.
+        home = packer.private_globals.setdefault(id(scope), {})
+        names = code_usage(function.__code__).reads | {"__name__"}
+        bindings = {name: scope[name] for name in names if name in scope}
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES if hasattr(function, name)}
+    arguments = (function.__code__, home, function.__closure__)
+    return _make_function, arguments, (attributes, bindings), None, None, _finish_function
+
+
+def _follow_globals(packer: Packer, function: FunctionType) -> dict[str, object]:
+    """Ask for a notebook function's globals, and return those needed as soon as it exists.
+
+    Data is left for later: it may hold instances of the class that is still being built.
+    """
+    namespace = packer.shell.user_ns
+    usage = code_usage(function.__code__)
+    annotations = {n for n in _annotation_words(function) if _is_type(namespace.get(n))}
+    packer.usages += usage, Usage(mentions=annotations | _own_name(packer, function))
+    packer.functions.append(function)
+    urgent = function.__name__ in _RUN_WHILE_LOADING
+    return {
+        name: namespace[name]
+        for name in sorted(usage.reads | annotations)
+        if notebook.is_variable(packer.shell, name) and (urgent or _is_definition(namespace[name]))
+    }
+
+
+def _annotation_words(function: FunctionType) -> list[str]:
+    """TorchScript and Triton evaluate annotations from the source, so bytecode is not enough."""
+    code = function.__code__
+    last = max((line or 0 for *_, line in code.co_lines()), default=0)
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last]
+    return WORD.findall(" ".join(line for line in lines if ":" in line))
+
+
+def _is_type(value: object) -> bool:
+    return issubclass(type(value), type | ModuleType) or type(value).__module__ == "typing"
+
+
+def _is_definition(value: object) -> bool:
+    cls = type(value)
+    return _is_type(value) or cls in (FunctionType, *_CONSTANTS) or cls.__name__ == "ScriptFunction"
+
+
+def _own_name(packer: Packer, definition: Any) -> set[str]:
+    """Pickling in the worker, as `torch.save` does, looks a definition up under its name."""
+    name = definition.__name__
+    return {name} if packer.shell.user_ns.get(name) is definition else set()
+
+
+def _make_function(
+    code: CodeType, home: ModuleType | dict[str, Any] | None, closure: tuple[CellType, ...] | None
+) -> FunctionType:
+    if home is None:
+        home = loading.current_shell().user_global_ns
+    return FunctionType(code, home if isinstance(home, dict) else vars(home), closure=closure)
+
+
+def _finish_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    attributes, bindings = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    function.__globals__.update(bindings)
+
+
+def reduce_class(packer: Packer, cls: type, reduction: Reduction) -> Reduction:
+    """Amend cloudpickle's reduction of a class."""
+    if reduction is NotImplemented:
+        packer.modules.add(cls.__module__)
+        return reduction
+    if len(reduction) == 2:  # A built-in type without an importable name.
+        return reduction
+    packer.usages.append(Usage(mentions=_own_name(packer, cls)))
+    body = reduction[1][3]
+    if "__slots__" in vars(cls) and isinstance(body, dict):
+        # Slots only take effect in the class body; cloudpickle assigns them afterwards.
+        body["__slots__"] = vars(cls)["__slots__"]
+    return packer.with_ticket(cls, reduction)
+
+
+@reduces("builtins.module")
+def _reduce_module(packer: Packer, module: ModuleType) -> Reduction:
+    name, file = module.__name__, vars(module).get("__file__")
+    if name in sys.modules or (file and vars(module).get("__spec__")):
+        packer.modules.add(name)
+        return import_from, (name, file)
+    parent, _, attribute = name.rpartition(".")
+    with suppress(KeyError, AttributeError):
+        if getattr(sys.modules[parent], attribute) is module:  # Such as `torch.ops.aten`.
+            return getattr, (sys.modules[parent], attribute)
+    return None
+
+
+@reduces("builtins.builtin_function_or_method")
+def _reduce_builtin(packer: Packer, function: Any) -> Reduction:
+    owner = function.__self__
+    if isinstance(owner, ModuleType) and owner.__name__ in sys.modules:
+        # Pickle would insist that no patch has replaced it, and patches are applied last.
+        return (getattr, (owner, function.__name__)) if hasattr(owner, function.__name__) else None
+    return None
+
+
+@reduces("builtins.method")
+def _reduce_method(packer: Packer, method: Any) -> Reduction:
+    return type(method), (method.__func__, method.__self__)
+
+
+@reduces("functools._lru_cache_wrapper")
+def _reduce_cached(packer: Packer, cached: Any) -> Reduction:
+    if is_importable(cached):
+        return NotImplemented
+    return _cache_again, (cached.__wrapped__, cached.cache_parameters())
+
+
+def _cache_again(function: Any, parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)

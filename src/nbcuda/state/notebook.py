@@ -1,0 +1,87 @@
+"""What is read from and written to an IPython shell. Its private attributes stay in here."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+_HISTORY = re.compile(r"In|Out|_{1,3}|_i{1,3}|_[iod]h|_i?\d+")
+_PLUMBING = re.compile(r"get_ipython|exit|quit|open|__\w+__")
+
+
+def is_history(name: str) -> bool:
+    """Whether IPython keeps earlier inputs or outputs under this name."""
+    return _HISTORY.fullmatch(name) is not None
+
+
+def is_variable(shell: InteractiveShell, name: str) -> bool:
+    """Whether the name is bound to something that a new shell does not have already."""
+    if name not in shell.user_ns:
+        return False
+    provided = name in shell.user_ns_hidden and shell.user_ns_hidden[name] is shell.user_ns[name]
+    return not (provided and _PLUMBING.fullmatch(name))
+
+
+def to_python(shell: InteractiveShell, cell: str) -> str:
+    try:
+        return str(shell.transform_cell(cell))
+    except Exception:  # Running the cell reports this properly.
+        return ""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The cells that a shell has run, by the file names in their code objects."""
+
+    entries: dict[str, Any]
+    numbers: dict[str, int]
+
+    @classmethod
+    def of(cls, shell: InteractiveShell) -> Cells:
+        numbers = dict(getattr(shell.compile, "_filename_map", {}))
+        entries = {name: linecache.cache[name] for name in numbers if name in linecache.cache}
+        return cls({**_ipython7_cache(), **entries}, numbers)
+
+    def sources(self) -> list[str]:
+        return ["".join(entry[2]) for entry in self.entries.values()]
+
+    def install(self, shell: InteractiveShell) -> None:
+        """Let tracebacks and `inspect` find these cells too."""
+        known = (
+            (linecache.cache, self.entries),
+            (_ipython7_cache(), self.entries),
+            (getattr(shell.compile, "_filename_map", {}), self.numbers),
+        )
+        for table, additions in known:
+            for name, value in additions.items():
+                table.setdefault(name, value)
+
+
+def _ipython7_cache() -> dict[str, Any]:
+    return getattr(linecache, "_ipython_cache", {})
+
+
+def added_magics(shell: InteractiveShell, words: set[str]) -> list[tuple[str, str, Any]]:
+    """The kind, name and function of each magic among `words` that IPython does not ship."""
+    manager: Any = shell.magics_manager
+    return [
+        (kind, name, function)
+        for kind, table in manager.magics.items()
+        for name in sorted(words & table.keys())
+        if _origin(function := table[name]) not in ("IPython", "ipykernel", "nbcuda")
+    ]
+
+
+def _origin(magic: Any) -> str:
+    return str(getattr(magic, "__module__", "")).partition(".")[0]
+
+
+def add_magic(shell: InteractiveShell, kind: str, name: str, magic: Any, method: str) -> None:
+    """Register a function or, given the name of a method, that method of a `Magics` class."""
+    function = getattr(magic(shell=shell), method) if method else magic
+    shell.register_magic_function(function, kind, name)  # type: ignore[arg-type]

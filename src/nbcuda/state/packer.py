@@ -1,0 +1,143 @@
+"""The pickler: one memo for all variables, and a placeholder for whatever cannot move."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from nbcuda.state import definitions, loading, objects
+from nbcuda.state.errors import Placeholder, Unmovable, summarize
+from nbcuda.state.memory import Region
+from nbcuda.state.modules import is_installed
+from nbcuda.state.names import Usage
+from nbcuda.state.parcel import Parcel, Step
+from nbcuda.state.reducers import Reducer, Reduction, reducers_for
+
+if TYPE_CHECKING:
+    from types import FunctionType
+
+    from IPython.core.interactiveshell import InteractiveShell
+
+_REDUCER_MODULES = {"numpy": ["arrays"], "torch": ["tensors", "torch_objects", "libraries"]}
+
+
+def cannot_copy(name: str, what: str, *, buried: bool = False) -> str:
+    subject, verb = f"`{name}`" if name else "a patched library", "holds" if buried else "is"
+    return (
+        f"{subject} {verb} {what}, which cannot be copied to the checking kernel; "
+        "create it inside the checked cell"
+    )
+
+
+class Packer(cloudpickle.Pickler):
+    """Pickles variables one after another, and records what they refer to on the way."""
+
+    def __init__(self, shell: InteractiveShell, *, to_worker: bool) -> None:
+        self._stream = io.BytesIO()
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
+        self.shell = shell
+        self.to_worker = to_worker
+        self.steps: list[Step] = []
+        self.unmovable: dict[int, str] = {}
+        """What each object that became a placeholder is, by its id."""
+        self.usages: list[Usage] = []
+        """How the notebook's functions packed so far use its variables."""
+        self.functions: list[FunctionType] = []
+        self.modules: set[str] = set()
+        """Modules that the other side will import."""
+        self.private_globals: dict[int, dict[str, Any]] = {}
+        self._value: object = None
+        self._regions: list[Region] = []
+        self._deferred: list[loading.Call] = []
+        self._types: dict[type, tuple[list[Reducer], dict[int, str]]] = {}
+        for library, modules in _REDUCER_MODULES.items():
+            for module in modules if library in sys.modules else ():
+                import_module(f"{__package__}.{module}")
+
+    @property
+    def variable(self) -> str:
+        """The name of the variable being packed."""
+        return self.steps[-1].name
+
+    def pack(self, step: Step, value: object) -> None:
+        """Add a value. After an exception the packer cannot be used again."""
+        self.steps.append(step)
+        self._value = value
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.dump(value)
+            while calls := self._deferred:
+                self._deferred = []
+                self.dump(calls)
+            self.dump(None)
+
+    def parcel(self, preamble: object, warnings: Sequence[str] = ()) -> Parcel:
+        buffers = [self._stream.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
+        self.clear_memo()  # Let go of the user's objects now, not at the next collection.
+        regions, self._regions, self._value = self._regions, [], None
+        return Parcel(preamble, self.steps, buffers, regions, warnings)
+
+    def defer(self, function: Callable[..., object], *args: object) -> None:
+        """Have the other side make a call once every object is complete."""
+        self._deferred.append((function, args))
+
+    def add_region(self, owner: object, device: str | None, address: int, nbytes: int) -> int:
+        """Send a storage's memory, or without a device an array's. See `Loader.locate`."""
+        is_storage = device is not None
+        region = Region(owner, is_storage, device or "cpu", address, nbytes, self.variable)
+        self._regions.append(region)
+        return len(self._regions) - 1
+
+    def with_ticket(self, original: object, reduction: Reduction) -> Reduction:
+        """Make a reduction whose result, if it is sent back, arrives as `original` itself."""
+        if not self.to_worker:
+            return reduction
+        build, args, *rest = reduction
+        return loading.build_with_ticket, (loading.issue_ticket(original), build, args), *rest
+
+    def reducer_override(self, obj: Any) -> Reduction:
+        try:
+            return self._reduce(obj)
+        except (RecursionError, MemoryError):
+            raise
+        except Unmovable as error:
+            what = str(error)
+        except Exception as error:
+            what = f"an object of type `{type(obj).__name__}` ({summarize(error)})"
+        self.unmovable[id(obj)] = what
+        message = cannot_copy(self.variable, what, buried=obj is not self._value)
+        return self.with_ticket(obj, (Placeholder, (message,)))
+
+    def _reduce(self, obj: Any) -> Reduction:
+        cls = type(obj)
+        if not self.to_worker and (ticket := loading.ticket_of(obj)) is not None:
+            return loading.redeem, (ticket,)
+        if issubclass(cls, type):
+            return definitions.reduce_class(self, obj, super().reducer_override(obj))
+        if cls not in self._types:
+            self._types[cls] = reducers_for(cls), _singletons(cls)
+        reducers, singletons = self._types[cls]
+        if id(obj) in singletons:
+            return getattr, (sys.modules[cls.__module__], singletons[id(obj)])
+        for reducer in reducers:
+            if (reduction := reducer(self, obj)) is not None:
+                return reduction
+        if cls in self.dispatch_table:
+            return self.dispatch_table[cls](obj)
+        return objects.reduce_instance(obj)
+
+
+def _singletons(cls: type) -> dict[int, str]:
+    """Instances that a library keeps beside their class: sentinels, `os.environ`, generators."""
+    module = sys.modules.get(cls.__module__)
+    if module is None or cls.__module__ == "builtins" or not is_installed(module):
+        return {}
+    return {id(value): name for name, value in list(vars(module).items()) if type(value) is cls}

@@ -1,0 +1,146 @@
+"""Packed variables, and how they cross a socket.
+
+On the wire: two lengths, a manifest, the pickle and its buffers, then the blocks of memory.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import socket
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbcuda.state.errors import StateError, summarize
+from nbcuda.state.memory import CHUNK, Layout, Region, lay_out
+
+_LENGTHS = struct.Struct("!QQ")
+_BUFFER = 2**18
+
+
+@dataclass(frozen=True)
+class Step:
+    """One top-level object in the pickle: a variable, or without a name, process state."""
+
+    name: str
+    required: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What can be read before importing anything."""
+
+    preamble: Any
+    steps: Sequence[Step]
+    buffer_sizes: Sequence[int]
+    layout: Layout
+
+
+class Parcel:
+    """Variables ready to send. It refers to their memory, so send it before they change."""
+
+    def __init__(
+        self,
+        preamble: object,
+        steps: Sequence[Step],
+        buffers: Sequence[memoryview],
+        regions: Sequence[Region],
+        warnings: Sequence[str] = (),
+    ) -> None:
+        layout, self._pieces = lay_out(regions)
+        sizes = [buffer.nbytes for buffer in buffers]
+        self._manifest = pickle.dumps(Manifest(preamble, steps, sizes, layout))
+        self._buffers = buffers
+        self.names = tuple(step.name for step in steps if step.name)
+        self.warnings = tuple(dict.fromkeys(warnings))
+        self.nbytes = len(self._manifest) + sum(sizes) + sum(b.nbytes for b in layout.blocks)
+
+    def send(
+        self, connection: socket.socket, progress: Callable[[int], None] | None = None
+    ) -> None:
+        """Write the parcel, calling `progress` now and then with the bytes sent so far."""
+        pending = bytearray(_LENGTHS.pack(self.nbytes, len(self._manifest)))
+        sent = 0
+        for chunk in self._chunks():
+            sent += len(chunk)
+            if len(pending) + len(chunk) < _BUFFER:
+                pending += chunk
+                continue
+            connection.sendall(pending)
+            connection.sendall(chunk)
+            pending.clear()
+            if progress:
+                progress(sent)
+        if pending:
+            connection.sendall(pending)
+            if progress:
+                progress(sent)
+
+    def _chunks(self) -> Iterator[memoryview]:
+        for buffer in (memoryview(self._manifest), *self._buffers):
+            for start in range(0, len(buffer), CHUNK):
+                yield buffer[start : start + CHUNK]
+        for region, skip in self._pieces:
+            try:
+                yield from region.chunks(skip)
+            except RuntimeError as error:
+                raise StateError(
+                    f"`{region.variable}` cannot be read from {region.device} "
+                    f"({summarize(error)}); after a CUDA error, restart the kernel and rerun "
+                    "the cells that create it"
+                ) from error
+
+
+class _Window(io.RawIOBase):
+    """The next bytes of a socket. Buffering over it cannot swallow a later message."""
+
+    def __init__(self, connection: socket.socket, nbytes: int) -> None:
+        self._connection = connection
+        self.remaining = nbytes
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self.remaining:
+            return 0
+        count = self._connection.recv_into(buffer, min(len(buffer), self.remaining, CHUNK))
+        if not count:
+            raise ConnectionError("the connection closed before all variables had arrived")
+        self.remaining -= count
+        return count
+
+
+class Delivery:
+    """The receiving end of a parcel."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        lengths = _Window(connection, _LENGTHS.size).readall()
+        total, manifest_size = _LENGTHS.unpack(lengths)
+        self._stream = io.BufferedReader(_Window(connection, total), _BUFFER)
+        self.manifest: Manifest = pickle.loads(self._stream.read(manifest_size))
+
+    def read_buffers(self) -> list[bytearray]:
+        buffers = [bytearray(size) for size in self.manifest.buffer_sizes]
+        for buffer in buffers:
+            self._fill(memoryview(buffer))
+        return buffers
+
+    def read_blocks(self) -> list[Any]:
+        blocks = []
+        for block in self.manifest.layout.blocks:
+            try:
+                blocks.append(block.receive(self._fill))
+            except (RuntimeError, MemoryError, AssertionError) as error:
+                while self._stream.read(CHUNK):  # The sender is blocked until it has finished.
+                    pass
+                raise StateError(
+                    f"`{block.variable}` cannot be copied to {block.device} ({summarize(error)}); "
+                    "both processes hold a copy, so free some memory or use smaller data"
+                ) from error
+        return blocks
+
+    def _fill(self, view: memoryview) -> None:
+        self._stream.readinto(view)

@@ -1,0 +1,194 @@
+"""Modules, optimizers, loaders, compiled code and custom operators."""
+
+from __future__ import annotations
+
+import inspect
+import io
+import operator
+import sys
+from contextlib import suppress
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._library.custom_ops import OPDEFS, CustomOpDef
+
+from nbcuda.state import loading
+from nbcuda.state.errors import Unmovable
+from nbcuda.state.reducers import Reduction, by_attributes, call, reduces
+
+if TYPE_CHECKING:
+    from nbcuda.state.packer import Packer
+
+
+@reduces("torch.nn.modules.module.Module")
+def _reduce_parametrized(packer: Packer, module: torch.nn.Module) -> Reduction:
+    return by_attributes(module) if "parametrizations" in vars(module).get("_modules", ()) else None
+
+
+@reduces("torch.optim.optimizer.Optimizer")
+def _reduce_optimizer(packer: Packer, optimizer: Any) -> Reduction:
+    """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
+    cls = type(optimizer)
+    if cls.__getstate__ is not torch.optim.Optimizer.__getstate__:
+        return None
+    if getattr(cls.step, "hooked", False):
+        packer.defer(torch.optim.Optimizer._patch_step_function, optimizer)
+    return by_attributes(optimizer)
+
+
+@reduces("torch.utils.data.dataloader.DataLoader")
+def _reduce_loader(packer: Packer, loader: Any) -> Reduction:
+    has_workers = vars(loader).get("_iterator") is not None
+    return by_attributes(loader, _iterator=None) if has_workers else None
+
+
+def reduce_compiled(function: FunctionType) -> Reduction:
+    """Apply `torch.compile`, or `torch.compiler.disable`, to the original again."""
+    context = inspect.getclosurevars(function).nonlocals.get("self")
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    return None if context is None or original is None else (call, (context, (original,), {}))
+
+
+def _archive(script: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.jit.save(script, buffer)
+    return buffer.getvalue()
+
+
+@reduces("torch.jit.ScriptFunction", "torch.jit.torch.jit.ScriptFunction")
+def _reduce_script_function(packer: Packer, script: Any) -> Reduction:
+    original = getattr(script, "_torchdynamo_inline", None)
+    try:
+        archive = _archive(script)
+    except RuntimeError:  # It calls back into Python.
+        if original is None:
+            raise
+        archive = None
+    return _rebuild_script_function, (original, str(script.inlined_graph), archive)
+
+
+def _rebuild_script_function(original: Any, graph: str, archive: bytes | None) -> Any:
+    """Script the source again, for its tracebacks, unless what it calls has been redefined."""
+    if archive is None:
+        return torch.jit.script(original)
+    with suppress(Exception):
+        if (
+            original is not None
+            and str((script := torch.jit.script(original)).inlined_graph) == graph
+        ):
+            return script
+    return torch.jit.load(io.BytesIO(archive))
+
+
+@reduces("torch.jit._script.ScriptModule")
+def _reduce_script_module(packer: Packer, module: Any) -> Reduction:
+    tensors = {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+    return _rebuild_script_module, (_archive(module), tensors)
+
+
+def _rebuild_script_module(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
+    module = torch.jit.load(io.BytesIO(archive))
+    for path, tensor in tensors.items():  # These, not the archive's, are the optimizer's.
+        parent, _, name = path.rpartition(".")
+        owner = operator.attrgetter(parent)(module) if parent else module
+        owner._c.setattr(name, tensor)
+    return module
+
+
+@reduces("torch._ops.OpOverloadPacket")
+def _reduce_operator(packer: Packer, packet: Any) -> Reduction:
+    name = packet._qualified_op_name
+    return _find_operator, (name, OPDEFS.get(name))
+
+
+@reduces("torch._ops.OpOverload")
+def _reduce_overload(packer: Packer, overload: Any) -> Reduction:
+    return getattr, (overload.overloadpacket, overload._overloadname)
+
+
+def _find_operator(name: str, definition: object = None) -> Any:
+    """Look an operator up. Loading `definition`, if it has one, has registered it."""
+    return operator.attrgetter(name.replace("::", "."))(torch.ops)
+
+
+@reduces("torch._library.custom_ops.CustomOpDef")
+def _reduce_custom_op(packer: Packer, op: Any) -> Reduction:
+    module = sys.modules.get(op._init_fn.__module__)
+    if module is not None and module.__name__ != "__main__":
+        return _imported_custom_op, (module, op._qualname)
+    if not packer.to_worker:
+        raise Unmovable("a custom operator")
+    kernels = {
+        device: inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals["fn"]
+        for device, kernel in op._backend_fns.items()
+    }
+    rules = {
+        name: getattr(op, name) for name in ("_abstract_fn", "_backward_fn", "_setup_context_fn")
+    }
+    state = (kernels, rules, op._torch_dispatch_fns, op._vmap_fn, _autocast_rules(op))
+    arguments = (op._namespace, op._name, op._schema, op._init_fn, op._tags)
+    return packer.with_ticket(op, (CustomOpDef, arguments, state, None, None, _register_kernels))
+
+
+def _autocast_rules(op: Any) -> dict[str, Any]:
+    before_2_13 = {kind: getattr(op, f"_autocast_{kind}_dtype", None) for kind in ("cpu", "cuda")}
+    return {k: v for k, v in getattr(op, "_autocast_dtype", before_2_13).items() if v is not None}
+
+
+def _imported_custom_op(module: object, name: str) -> Any:
+    return OPDEFS[name]
+
+
+def _register_kernels(op: Any, state: Any) -> None:
+    kernels, rules, dispatch_rules, vmap_rule, autocast_rules = state
+    for device, kernel in kernels.items():
+        op.register_kernel(device, kernel)
+    vars(op).update(rules)
+    for cls, rule in dispatch_rules.items():
+        op.register_torch_dispatch(cls, rule)
+    if vmap_rule is not None:
+        op.register_vmap(vmap_rule)
+    for device, dtype in autocast_rules.items():
+        op.register_autocast(device, dtype)
+
+
+def operators_named(identifiers: set[str]) -> list[loading.Call]:
+    """The calls that provide the operators which code reaches as `torch.ops.space.name`."""
+    if "ops" not in identifiers and not any(n.startswith("torch.ops.") for n in identifiers):
+        return []
+    libraries = sorted(torch.ops.loaded_libraries)
+    calls: list[loading.Call] = [(_load_library, (path,)) for path in libraries]
+    for name in sorted(torch.library._defs):
+        space, _, short = name.partition(".")[0].partition("::")
+        if short in identifiers and identifiers & {space, f"torch.ops.{space}"}:
+            calls.append((_expect_operator, (f"{space}::{short}", OPDEFS.get(name))))
+    return calls
+
+
+def _load_library(path: str) -> None:
+    torch.ops.load_library(path)
+
+
+def _expect_operator(name: str, definition: object) -> None:
+    try:
+        _find_operator(name)
+    except AttributeError:
+        loading.current().warnings.append(
+            f"the operator `{name}` was registered through `torch.library.Library`, which cannot "
+            "be copied; register it inside the checked cell, or use `torch.library.custom_op`"
+        )
+
+
+def global_hooks() -> list[loading.Call]:
+    """The calls that restore hooks registered for every module or every optimizer."""
+    owners = (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
+    return [
+        (setattr, (owner, name, value))
+        for owner in owners
+        for name, value in vars(owner).items()
+        if name.startswith("_global_") and value
+    ]
