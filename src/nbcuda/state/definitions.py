@@ -156,11 +156,10 @@ def _reduce_module(packer: Packer, module: ModuleType) -> Reduction:
 
 @reduces("builtins.builtin_function_or_method")
 def _reduce_builtin(packer: Packer, function: Any) -> Reduction:
-    owner = function.__self__
-    if isinstance(owner, ModuleType) and owner.__name__ in sys.modules:
-        # Pickle would insist that no patch has replaced it, and patches are applied last.
-        return (getattr, (owner, function.__name__)) if hasattr(owner, function.__name__) else None
-    return None
+    """Pickle refuses one that a patch has replaced. Patches are applied last, so it is there."""
+    owner, name = function.__self__, function.__name__
+    is_patched = isinstance(owner, ModuleType) and getattr(owner, name, function) is not function
+    return (getattr, (owner, name)) if is_patched else None
 
 
 @reduces("builtins.method")
