@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nbcuda.checking import Violation, guard
     from nbcuda.magics import load_ipython_extension as load_ipython_extension
+    from nbcuda.magics import unload_ipython_extension as unload_ipython_extension
     from nbcuda.report import Report, last_report
     from nbcuda.rules import in_dimension, in_range, rule
 
@@ -23,6 +24,7 @@ _HOMES = {
     "in_range": "rules",
     "last_report": "report",
     "load_ipython_extension": "magics",
+    "unload_ipython_extension": "magics",
     "rule": "rules",
 }
 

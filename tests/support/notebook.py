@@ -127,7 +127,7 @@ class Notebook:
 
     def value(self, expression):
         """The value of an expression whose repr is a literal. Leaves no trace in the notebook."""
-        code = f"repr({expression})"
+        code = f"repr(({expression}))"
         reply = self.client.execute(
             "", silent=True, user_expressions={"value": code}, reply=True, timeout=60
         )

@@ -1,0 +1,123 @@
+"""Passing a worker's output on to the notebook, up to a limit."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter, deque
+from collections.abc import Iterable
+from pathlib import Path
+
+from nbcuda import diagnosis
+from nbcuda.kernel.client import Message
+from nbcuda.kernel.frontend import FrontEnd
+from nbcuda.process import journal
+
+_TAIL_CHARACTERS = 2000
+_LONGEST_LINE = 1 << 16
+# How long an unfinished line of stderr is held back, in case it becomes an assert's.
+_HOLD_SECONDS = 0.2
+
+
+class Relay:
+    """Shows output as it arrives, and keeps what a report may need of it.
+
+    Attributes:
+        tail: The last text written to any stream, whether or not it was shown.
+    """
+
+    def __init__(self, front_end: FrontEnd, limit: int) -> None:
+        self.tail = ""
+        self._front_end = front_end
+        self._limit = limit
+        self._spent = 0
+        self._capped = False
+        self._received: Counter[str] = Counter()
+        self._asserts: deque[str] = deque(maxlen=200_000)
+        self._other_stderr: deque[str] = deque(maxlen=200)
+        self._unfinished = ""
+        self._held_since = 0.0
+
+    @property
+    def stderr_lines(self) -> list[str]:
+        """The asserts among what was written to descriptor 2, and the last of the rest."""
+        return [*self._asserts, *self._other_stderr]
+
+    def message(self, message: Message) -> None:
+        """Take a message that the worker published."""
+        kind, content = message["msg_type"], message["content"]
+        if kind == "stream":
+            self._received[content["name"]] += len(content["text"])
+            self._text(content["name"], content["text"])
+        elif kind in ("display_data", "update_display_data", "execute_result"):
+            self._display(message)
+        elif kind == "clear_output":
+            self._spent, self._capped = 0, False
+            self._front_end.show(message)
+        elif kind == "error" or kind.startswith("comm_"):
+            self._front_end.show(message)
+
+    def descriptors(self, chunks: Iterable[tuple[str, str]]) -> None:
+        """Take what C code and subprocesses wrote. Asserts are left for the report to fold."""
+        for name, text in chunks:
+            if name == "stdout":
+                self._text(name, text)
+                continue
+            finished, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
+            self._held_since = time.monotonic()
+            self._stderr(finished + newline)
+        overdue = time.monotonic() - self._held_since > _HOLD_SECONDS
+        if overdue or "\r" in self._unfinished or len(self._unfinished) > _LONGEST_LINE:
+            self.release()
+
+    def unsent(self, directory: Path) -> None:
+        """Take what a dead worker had printed but not yet published."""
+        for name in ("stdout", "stderr"):
+            self._text(name, journal.read(directory, name)[self._received[name] :])
+
+    def release(self) -> None:
+        """Stop waiting for the end of stderr's last line."""
+        text, self._unfinished = self._unfinished, ""
+        self._stderr(text)
+
+    def _stderr(self, text: str) -> None:
+        shown = []
+        for line in text.splitlines(keepends=True):
+            if diagnosis.is_assert_line(line):
+                self._asserts.append(line.rstrip())
+            else:
+                self._other_stderr.append(line.rstrip())
+                shown.append(line)
+        self._text("stderr", "".join(shown))
+
+    def _text(self, name: str, text: str) -> None:
+        self.tail = (self.tail + text[-_TAIL_CHARACTERS:])[-_TAIL_CHARACTERS:]
+        if self._capped or not text:
+            return
+        room = self._limit - self._spent
+        data = text[: room + 1].encode("utf-8", "replace")
+        self._spent += len(data)
+        self._front_end.write(name, data[:room].decode("utf-8", "ignore"))
+        if len(data) > room:
+            self._cap()
+
+    def _display(self, message: Message) -> None:
+        size = len(json.dumps(message["content"]["data"]))
+        if message["msg_type"] == "update_display_data":
+            fits = size <= self._limit  # it replaces what is there
+        else:
+            fits = not self._capped and self._spent + size <= self._limit
+            self._spent += size
+        if fits:
+            self._front_end.show(message)
+        else:
+            self._cap()
+
+    def _cap(self) -> None:
+        if not self._capped:
+            self._capped = True
+            self._front_end.write(
+                "stderr",
+                f"\nnbcuda: output is capped at {self._limit / 1e6:g} MB and the rest is hidden; "
+                "the cell runs on. `%config CudaCheck.output_limit = BYTES` raises the cap.\n",
+            )

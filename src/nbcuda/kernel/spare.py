@@ -1,0 +1,84 @@
+"""A worker that is warmed ahead, so that a check starts at once."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+
+from nbcuda.kernel.disposable import Worker
+
+# Libraries set these for themselves on import, and terminals on a resize.
+_INCIDENTAL = {
+    "COLUMNS",
+    "KMP_DUPLICATE_LIB_OK",
+    "KMP_INIT_AT_FORK",
+    "LINES",
+    "TORCHINDUCTOR_CACHE_DIR",
+}
+
+
+class Spare:
+    """Holds at most one idle worker, and only while a new one would start no differently."""
+
+    def __init__(self, *, widgets: bool) -> None:
+        self._widgets = widgets
+        self._owner = os.getpid()
+        self._worker: Worker | None = None
+        self._conditions: object = None
+        self._preloaded: set[str] = set()
+        self._may_preload = True
+
+    def warm(self, modules: Iterable[str]) -> None:
+        """See that a good spare exists, and that it imports `modules`."""
+        self._drop_if_unfit()
+        if self._worker is None:
+            self._conditions = _conditions()
+            self._worker = self.start_cold()
+        new = [name for name in modules if name not in self._preloaded]
+        if new and self._may_preload:
+            self._preloaded.update(new)
+            self._worker.preload(new)
+
+    def take(self) -> Worker | None:
+        """The spare, which is now the caller's to close, or None if there is no good one."""
+        self._drop_if_unfit()
+        worker, self._worker, self._preloaded = self._worker, None, set()
+        return worker
+
+    def start_cold(self) -> Worker:
+        return Worker(widgets=self._widgets)
+
+    def close(self) -> None:
+        worker, self._worker, self._preloaded = self._worker, None, set()
+        # A fork of the notebook must leave the notebook's spare alone.
+        if worker and os.getpid() == self._owner:
+            worker.close()
+
+    def _drop_if_unfit(self) -> None:
+        if self._worker is None:
+            return
+        if self._worker.child.returncode == 0:
+            # A spare leaves by itself if one of its imports has initialised CUDA.
+            self._may_preload = False
+        if not self._worker.child.running or _conditions() != self._conditions:
+            self.close()
+
+
+def _conditions() -> object:
+    """What a process takes in as it starts and imports, and can't be told again later."""
+    environment = {name: value for name, value in os.environ.items() if name not in _INCIDENTAL}
+    # Installing or removing a package changes its directory's time.
+    installed = [_modified(path) for path in sys.path if str(path).endswith("-packages")]
+    directory = None
+    with contextlib.suppress(OSError):
+        directory = os.getcwd()
+    return environment, installed, list(sys.path), directory
+
+
+def _modified(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None

@@ -1,0 +1,105 @@
+"""The kernel that runs one cell under the checks."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import traceback
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ipykernel.ipkernel import IPythonKernel
+from traitlets import Type
+from traitlets.config import Config
+
+from nbcuda.process import Channel
+from nbcuda.process.journal import Journal
+from nbcuda.report import Failure, Report
+from nbcuda.worker.shell import WorkerShell
+from nbcuda.worker.stream import Stream
+
+
+class WorkerKernel(IPythonKernel):
+    """Wraps its one execution in the arrival of the inputs and the departure of the results.
+
+    `nbcuda.state` and the checks are imported late, so that torch finds IPython already set up.
+    """
+
+    shell_class = Type(WorkerShell)
+    shell: WorkerShell
+
+    def accept(self, job: dict[str, Any], channel: Channel, directory: Path) -> None:
+        self._job = job
+        self._channel = channel
+        self._directory = directory
+
+    async def do_execute(  # type: ignore[override]
+        self,
+        code: str,
+        silent: bool,
+        store_history: bool = True,
+        user_expressions: Any = None,
+        allow_stdin: bool = False,
+    ) -> dict[str, Any]:
+        reply = {"status": "ok", "execution_count": self._job["count"], "payload": []}
+        try:
+            from nbcuda.worker.watch import Watch
+
+            differences = self._restore(code)
+            with Watch(self.shell, code) as watch:
+                self._channel.send(running=True)
+                reply = await super().do_execute(code, silent, allow_stdin=allow_stdin)
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+            report = watch.report()
+            report = replace(report, warnings=(*differences, *report.warnings))
+            self._channel.send(report=report.to_json())
+            if report.status == "ok" and self._job["outputs"]:
+                self._send_outputs(report)
+        except BaseException as error:
+            # ipykernel would log this and carry on, with the notebook left waiting.
+            self._channel.send(report=_failed(Report(status="error"), error).to_json())
+            # The notebook may be in the middle of sending the inputs.
+            self._channel.close()
+        return reply
+
+    def _restore(self, cell: str) -> tuple[str, ...]:
+        from nbcuda import state
+
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, Stream):
+                stream.flush()
+                stream.journal = Journal(self._directory, stream.name, self._job["output_limit"])
+        self.shell.expect(cell, self._job["count"], self._job["cells"], self._directory)
+        self._configure(Config(self._job["config"]))
+        differences = state.unpack_inputs(self.shell, self._channel.socket)
+        warnings.filterwarnings("ignore", "To exit: use 'exit'")
+        return differences
+
+    def _configure(self, config: Config) -> None:
+        self.shell.update_config(config)
+        for configurable in self.shell.configurables:
+            if type(configurable).__name__ in config:
+                configurable.update_config(config)
+
+    def _send_outputs(self, report: Report) -> None:
+        from nbcuda import state
+
+        try:
+            parcel = state.pack_outputs(self.shell, self._job["outputs"])
+        except Exception as error:
+            self._channel.send(report=_failed(report, error).to_json())
+        else:
+            self._channel.send(outputs=True, warnings=list(parcel.warnings))
+            parcel.send(self._channel.socket)
+
+
+def _failed(report: Report, error: BaseException) -> Report:
+    from nbcuda.state import StateError
+
+    if not isinstance(error, StateError | KeyboardInterrupt):
+        traceback.print_exception(error)
+    return replace(
+        report, status="error", error=Failure(type=type(error).__name__, message=str(error))
+    )

@@ -1,0 +1,73 @@
+"""Watching one cell run, and deciding what its report says."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from dataclasses import replace
+
+from nbcuda.checking import Guard
+from nbcuda.report import Frame, Report, wording
+from nbcuda.worker.shell import WorkerShell
+
+_POOLS = ("ThreadPoolExecutor", "asyncio")
+
+
+class Watch:
+    """The checks, together with the exceptions of a shell and of the threads that a cell starts."""
+
+    def __init__(self, shell: WorkerShell, cell: str) -> None:
+        self._shell = shell
+        self._lines = ["%%cudacheck", *cell.splitlines()]
+        self._label = f"Cell In[{shell.execution_count}]"
+        self._guard = Guard()
+        self._warnings: list[str] = []
+
+    def __enter__(self) -> Watch:
+        self._shell.errors.clear()
+        self._shell.reported = self._is_reported
+        self._earlier_threads = set(threading.enumerate())
+        self._excepthook, threading.excepthook = threading.excepthook, self._thread_failed
+        self._guard.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._guard.stop()
+        started = set(threading.enumerate()) - self._earlier_threads
+        # A pool's threads stay alive with nothing to do.
+        busy = [t for t in started if not t.daemon and not t.name.startswith(_POOLS)]
+        if busy:
+            threads = wording.counted(len(busy), "thread")
+            self._warnings.append(
+                f"the check ended with {threads} still running; join a thread to check all its work"
+            )
+
+    def report(self) -> Report:
+        errors = self._shell.errors
+        violations = (error for error in errors if self._guard.finding_in(error))
+        error = next(violations, errors[-1] if errors else None)
+        report = self._guard.report(error)
+        if isinstance(error, SyntaxError) and report.error and not report.error.frames:
+            failure = replace(report.error, message=error.msg, frames=self._syntax_frames(error))
+            report = replace(report, error=failure)
+        return replace(report, warnings=(*report.warnings, *self._warnings))
+
+    def _is_reported(self, error: BaseException) -> bool:
+        # ipykernel interrupts a cell that awaits by cancelling it.
+        stopped = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
+        return stopped or self._guard.finding_in(error) is not None
+
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        error = failure.exc_value
+        # The guard has already put a violation in the report.
+        if not (self._guard.finding_in(error) or isinstance(error, SystemExit)):
+            name = failure.exc_type.__name__
+            self._warnings.append(f"a thread ended with {name}, so its later calls went unchecked")
+            self._excepthook(failure)
+
+    def _syntax_frames(self, error: SyntaxError) -> tuple[Frame, ...]:
+        line = min(error.lineno or 1, len(self._lines))
+        source = self._lines[line - 1].strip()
+        return (
+            Frame(file=self._label, line=line, function="<module>", source=source, notebook=True),
+        )
