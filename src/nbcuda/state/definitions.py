@@ -135,7 +135,7 @@ def reduce_class(packer: Packer, cls: type, reduction: Reduction) -> Reduction:
         return reduction
     packer.usages.append(Usage(mentions=_own_name(packer, cls)))
     body = reduction[1][3]
-    if "__slots__" in vars(cls) and isinstance(body, dict):
+    if "__slots__" in vars(cls) and not issubclass(cls, tuple) and isinstance(body, dict):
         # Slots only take effect in the class body; cloudpickle assigns them afterwards.
         body["__slots__"] = vars(cls)["__slots__"]
     return packer.with_ticket(cls, reduction)

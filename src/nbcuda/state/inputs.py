@@ -78,7 +78,6 @@ class _Collector:
         self._left_behind: dict[str, str] = {}
         self._identifiers: set[str] = set()
         self._computed = False
-        self._warnings: list[str] = []
         self._want(self._cell, required=False)
 
     def collect(self, settings: dict[str, bytes]) -> Parcel:
@@ -103,7 +102,7 @@ class _Collector:
             hash(__name__),
             unordered,
         )
-        return self._packer.parcel(preamble, self._warnings)
+        return self._packer.parcel(preamble)
 
     def _want(self, usage: Usage, required: bool) -> None:
         self._identifiers |= usage.identifiers
@@ -141,7 +140,7 @@ class _Collector:
         if what and name in self._include:
             raise StateError(cannot_copy(name, what))
         if what and required:
-            self._warnings.append(cannot_copy(name, what))
+            self._packer.warnings.append(cannot_copy(name, what))
         if self._computed and type(value) is str and len(value) < 10_000:
             self._mention(WORD.findall(value))
 
@@ -156,7 +155,7 @@ class _Collector:
 
     def _pack_calls(self, calls: Iterable[loading.Call]) -> None:
         if "" in self._refused:
-            self._warnings.append(cannot_copy("", self._refused[""], buried=True))
+            self._packer.warnings.append(cannot_copy("", self._refused[""], buried=True))
             return
         for function, args in calls:
             self._packer.defer(function, *args)
@@ -182,7 +181,7 @@ class _Collector:
         for module in modules.own_modules(reached | {m.__name__ for m in submodules}):
             yield from ((_patch, patch) for patch in patches.module_data(module))
             if modules.is_stale(module):
-                self._warnings.append(
+                self._packer.warnings.append(
                     f"`{module.__name__}` has changed on disk since the notebook imported it, and "
                     "the check ran the new code; reload it with `importlib.reload` so both agree"
                 )

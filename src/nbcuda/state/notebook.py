@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _HISTORY = re.compile(r"In|Out|_{1,3}|_i{1,3}|_[iod]h|_i?\d+")
-_PLUMBING = re.compile(r"get_ipython|exit|quit|open|__\w+__")
+_MODULE_ATTRIBUTE = re.compile(r"__(builtins?|name|doc|package|loader|spec|warningregistry)__")
+_PROVIDED = ("get_ipython", "exit", "quit", "open")
 
 
 def is_history(name: str) -> bool:
@@ -21,10 +22,9 @@ def is_history(name: str) -> bool:
 
 def is_variable(shell: InteractiveShell, name: str) -> bool:
     """Whether the name is bound to something that a new shell does not have already."""
-    if name not in shell.user_ns:
+    if name not in shell.user_ns or _MODULE_ATTRIBUTE.fullmatch(name):
         return False
-    provided = name in shell.user_ns_hidden and shell.user_ns_hidden[name] is shell.user_ns[name]
-    return not (provided and _PLUMBING.fullmatch(name))
+    return name not in _PROVIDED or shell.user_ns_hidden.get(name) is not shell.user_ns[name]
 
 
 def to_python(shell: InteractiveShell, cell: str) -> str:

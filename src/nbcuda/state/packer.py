@@ -6,7 +6,7 @@ import io
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,7 @@ from nbcuda.state.parcel import Parcel, Step
 from nbcuda.state.reducers import Reducer, Reduction, reducers_for
 
 if TYPE_CHECKING:
-    from types import FunctionType
+    from types import FunctionType, ModuleType
 
     from IPython.core.interactiveshell import InteractiveShell
 
@@ -53,6 +53,7 @@ class Packer(cloudpickle.Pickler):
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
         """Modules that the other side will import."""
+        self.warnings: list[str] = []
         self.private_globals: dict[int, dict[str, Any]] = {}
         self._value: object = None
         self._regions: list[Region] = []
@@ -79,11 +80,11 @@ class Packer(cloudpickle.Pickler):
                 self.dump(calls)
             self.dump(None)
 
-    def parcel(self, preamble: object, warnings: Sequence[str] = ()) -> Parcel:
+    def parcel(self, preamble: object) -> Parcel:
         buffers = [self._stream.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
         self.clear_memo()  # Let go of the user's objects now, not at the next collection.
         regions, self._regions, self._value = self._regions, [], None
-        return Parcel(preamble, self.steps, buffers, regions, warnings)
+        return Parcel(preamble, self.steps, buffers, regions, self.warnings)
 
     def defer(self, function: Callable[..., object], *args: object) -> None:
         """Have the other side make a call once every object is complete."""
@@ -126,7 +127,7 @@ class Packer(cloudpickle.Pickler):
             self._types[cls] = reducers_for(cls), _singletons(cls)
         reducers, singletons = self._types[cls]
         if id(obj) in singletons:
-            return getattr, (sys.modules[cls.__module__], singletons[id(obj)])
+            return _find_singleton, (sys.modules[cls.__module__], singletons[id(obj)])
         for reducer in reducers:
             if (reduction := reducer(self, obj)) is not None:
                 return reduction
@@ -141,3 +142,9 @@ def _singletons(cls: type) -> dict[int, str]:
     if module is None or cls.__module__ == "builtins" or not is_installed(module):
         return {}
     return {id(value): name for name, value in list(vars(module).items()) if type(value) is cls}
+
+
+def _find_singleton(module: ModuleType, name: str) -> object:
+    if (found := getattr(module, name)) is None:
+        raise LookupError(f"{module.__name__}.{name} is only created on first use")
+    return found

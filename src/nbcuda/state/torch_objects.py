@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import io
+import multiprocessing
 import operator
 import sys
 from contextlib import suppress
@@ -39,8 +41,32 @@ def _reduce_optimizer(packer: Packer, optimizer: Any) -> Reduction:
 
 @reduces("torch.utils.data.dataloader.DataLoader")
 def _reduce_loader(packer: Packer, loader: Any) -> Reduction:
-    has_workers = vars(loader).get("_iterator") is not None
-    return by_attributes(loader, _iterator=None) if has_workers else None
+    if packer.steps[-1].required and _cannot_start_workers(loader):
+        packer.warnings.append(
+            f"`{packer.variable}` starts its workers without forking, so they cannot find a dataset "
+            "class that a notebook defines; move the class to a .py file, or use `num_workers=0`"
+        )
+    if vars(loader).get("_iterator") is None:
+        return None
+    restart = functools.partial(_restart_workers, loader)
+    return by_attributes(loader, _iterator=None, _get_iterator=restart)
+
+
+def _cannot_start_workers(loader: Any) -> bool:
+    if not vars(loader).get("num_workers") or type(loader.dataset).__module__ != "__main__":
+        return False
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    return (method or multiprocessing.get_all_start_methods()[0]) != "fork"
+
+
+def _restart_workers(loader: Any) -> Any:
+    """New persistent workers draw a seed. The notebook's do not, so the shuffle would differ."""
+    del loader._get_iterator
+    generator, loader.generator = loader.generator, torch.Generator()
+    try:
+        return loader._get_iterator()
+    finally:
+        loader.generator = generator
 
 
 def reduce_compiled(function: FunctionType) -> Reduction:
