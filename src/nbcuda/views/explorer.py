@@ -56,14 +56,18 @@ def _rows(finding: Finding, offenders: pd.DataFrame) -> Iterator[dict[str, Any]]
     bins = [(n, bin) for n, bin in enumerate(finding.histogram.bins) if bin.role == "invalid"]
     for row in offenders.itertuples():
         value = str(row.value)
-        if isinstance(row.distance, float) and math.isnan(row.distance):
-            distance = "n/a"
-        else:
-            distance = f"{row.distance} {'above' if row.value > row.bound else 'below'} {row.bound}"
         yield {
-            "cells": [str(list(row.position)), value, distance],
+            "cells": [str(list(row.position)), value, _past(row.value, row.bound, row.distance)],
             "bin": next((n for n, bin in bins if values.holds(bin, value)), None),
         }
+
+
+def _past(value: float, bound: float, distance: float) -> str:
+    if isinstance(distance, float) and math.isnan(distance):
+        return "n/a"
+    if value == 0 < bound < 1:  # the bound is the smallest positive float
+        return "not positive"
+    return f"{distance} {'above' if value > bound else 'below'} {bound}"
 
 
 def _indexed(finding: Finding) -> dict[str, Any] | None:

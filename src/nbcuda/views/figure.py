@@ -8,9 +8,11 @@ plotly's own classes takes longer than the rest of a report.
 from __future__ import annotations
 
 import html
+import itertools
 import math
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbcuda.report import Bin, Finding, text, wording
@@ -22,9 +24,10 @@ ROLE_NAMES = {"valid": "valid", "invalid": "out of range", "ignored": "ignored"}
 # Beyond this ratio of counts, the shortest bar would be a sliver on a linear axis.
 _LINEAR_RATIO = 30
 # Slot sizes, as fractions of a full valid range.
-_WIDEST_SLOT = 0.2
-_ALL_OUTER_SLOTS = 1.2
+_LABELLED_SLOT = 0.2
+_CROWDED_SLOT = 0.05
 _GAP = 0.03
+_MOST_LABELLED_SLOTS = 5
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class _Slot:
     left: float
     width: float
     inside: bool
+
+    @property
+    def labelled(self) -> bool:
+        return not self.inside and self.width == _LABELLED_SLOT
 
     @property
     def centre(self) -> float:
@@ -81,16 +88,22 @@ def _slots(finding: Finding) -> list[_Slot]:
     entries = _with_valid_range(finding)
     valid = [place for place, (_, bin) in enumerate(entries) if bin.role == "valid"]
     inner = range(valid[0], valid[-1] + 1) if valid else range(0)
-    inner_width = min(2 * _WIDEST_SLOT, 1 / max(len(inner), 1))
-    outer_width = min(_WIDEST_SLOT, _ALL_OUTER_SLOTS / max(len(entries) - len(inner), 1))
+    crowded = len(entries) - len(inner) > _MOST_LABELLED_SLOTS
     slots, left = [], 0.0
     for place, (index, bin) in enumerate(entries):
         if inner and place in (inner.start, inner.stop):
             left += _GAP
-        width = inner_width if place in inner else outer_width
+        if place in inner:
+            width = min(2 * _LABELLED_SLOT, 1 / len(inner))
+        else:
+            width = _CROWDED_SLOT if crowded and not _stands_out(bin) else _LABELLED_SLOT
         slots.append(_Slot(index, bin, round(left, 4), width, place in inner))
         left += width
     return slots
+
+
+def _stands_out(bin: Bin) -> bool:
+    return bin.role == "ignored" or bin.low in ("nan", "inf", "-inf")
 
 
 def _with_valid_range(finding: Finding) -> list[tuple[int | None, Bin]]:
@@ -116,10 +129,10 @@ def _trace(role: str, slots: Sequence[_Slot]) -> dict[str, Any] | None:
         "name": ROLE_NAMES[role],
         "x": [slot.centre for slot in own],
         "y": [slot.bin.count for slot in own],
-        "width": [round(slot.width * (0.88 if slot.inside else 0.6), 4) for slot in own],
+        "width": [round(slot.width * (0.6 if slot.labelled else 0.88), 4) for slot in own],
         "customdata": [slot.index for slot in own],
         "marker": marker,
-        "text": ["" if slot.inside else f"{slot.bin.count:,}" for slot in own],
+        "text": [f"{slot.bin.count:,}" if slot.labelled else "" for slot in own],
         "textposition": "outside",
         "constraintext": "none",
         "cliponaxis": False,
@@ -129,24 +142,34 @@ def _trace(role: str, slots: Sequence[_Slot]) -> dict[str, Any] | None:
 
 
 def _value_axis(slots: Sequence[_Slot]) -> dict[str, Any]:
-    inner = [slot for slot in slots if slot.inside]
-    ticks = [(slot.centre, _tick(slot.bin)) for slot in slots if not slot.inside]
-    if len(inner) <= 3 or (len(inner) <= 12 and all(s.bin.low == s.bin.high for s in inner)):
-        ticks += [(slot.centre, _tick(slot.bin)) for slot in inner]
-    else:
-        middle = inner[len(inner) // 2]
-        ticks += [(slot.centre, _short(slot.bin.low)) for slot in (inner[0], middle)]
-        ticks.append((inner[-1].centre, _short(inner[-1].bin.high)))
-    ticks.sort()
+    runs = itertools.groupby(slots, lambda slot: (slot.inside, slot.labelled))
+    ticks = [tick for _, run in runs for tick in _ticks(list(run))]
     return {
         "range": [-_GAP, round(slots[-1].right + _GAP, 4)],
         "tickvals": [place for place, _ in ticks],
         "ticktext": [label for _, label in ticks],
+        "ticklabeloverflow": "allow",
         "showgrid": False,
         "zeroline": False,
         "fixedrange": True,
         "automargin": True,
     }
+
+
+def _ticks(run: Sequence[_Slot]) -> list[tuple[float, str]]:
+    """Places and labels for a run of like slots: one for each, where there is room."""
+    first, middle, last = run[0], run[len(run) // 2], run[-1]
+    few_classes = len(run) <= 12 and all(slot.bin.low == slot.bin.high for slot in run)
+    if first.labelled or (first.inside and (few_classes or len(run) <= 3)):
+        return [(slot.centre, _tick(slot.bin)) for slot in run if slot.index is not None]
+    if not first.inside:
+        span = replace(first.bin, high=last.bin.high)
+        return [((first.left + last.right) / 2, _tick(span))]
+    return [
+        (first.centre, _short(first.bin.low)),
+        (middle.left, _short(middle.bin.low)),
+        (last.centre, _short(last.bin.high)),
+    ]
 
 
 def _count_axis(counts: Sequence[int]) -> dict[str, Any]:
@@ -190,13 +213,14 @@ def _valid_range(
     if not slots[-1].inside:
         shapes.append({**tall, **dashed, "x0": right, "x1": right})
         if finding.dim_size is not None:
-            beside = {"x": right, "xanchor": "left", "yanchor": "bottom"}
+            beside = {"x": right, "xanchor": "left"}
             annotations.append({**above, **beside, "text": f"<b>size {finding.dim_size}</b>"})
     return shapes, annotations
 
 
 def _range_name(finding: Finding) -> str:
-    if finding.low is None or finding.high is None:
+    # A bound with an exponent is the dtype's own limit, and stands for "positive" or "finite".
+    if finding.low is None or finding.high is None or "e" in finding.low + finding.high:
         return "valid"
     return f"valid: {_short(finding.low)} to {_short(finding.high)}"
 
@@ -210,9 +234,9 @@ def _tick(bin: Bin) -> str:
 def _short(value: str) -> str:
     """A value short enough for an axis. Hovering shows it in full."""
     number = values.parse(value)
-    if len(value) <= 9 or not abs(number) < 1e308:
+    if len(value) <= (9 if isinstance(number, int) else 6) or not abs(number) < 1e308:
         return _literal(value)
-    return f"≈{number:.3g}".replace("e+", "e")
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"≈{number:.3g}")
 
 
 def _literal(label: str) -> str:

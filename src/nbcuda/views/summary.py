@@ -52,6 +52,8 @@ def as_html(report: Report, key: str, *, after_traceback: bool = False) -> str:
         body += "".join(_remark("note", note) for note in report.notes)
         colour = AMBER if report.status in ("timeout", "interrupted") else RED
         style = f"{_CARD};border-left:3px solid {colour};background-color:{tint(GREY, 0.06)}"
+        if report.findings:  # the widget below continues the card
+            style += ";margin-bottom:0"
     # Jupyter would otherwise typeset whatever lies between two dollar signs.
     classes = f"nbcuda-summary nbcuda-{key} mathjax_ignore tex2jax_ignore"
     return _tag("div", body + warnings, f"overflow-wrap:anywhere;{style}", classes)
@@ -124,7 +126,8 @@ def _source(frames: Sequence[Frame], requirement: str) -> str:
         + _escape(frame.source[end:])
     )
     box = f"margin:0 0 8px;padding:7px 10px;border-radius:4px;background-color:{tint(GREY, 0.12)}"
-    return heading + _tag("pre", line, f"{_BLOCK};{box};font-size:13px;white-space:pre-wrap")
+    wrapping = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+    return heading + _tag("pre", line, f"{_BLOCK};{box};font-size:13px;{wrapping}")
 
 
 def _help(advice: str) -> str:

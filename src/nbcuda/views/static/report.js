@@ -60,14 +60,20 @@ function histogram(finding, plotly, onClick, onPlotted) {
   );
   let Plotly = null;
   let disposed = false;
-  // A tab in the background has no width, and plotly can't lay itself out in none.
-  const resizes = new ResizeObserver(() => graph.clientWidth && Plotly.Plots.resize(graph));
+  let width = 0;
+  const resizes = new ResizeObserver(() => {
+    // A tab in the background has no width, and a needless redraw drops the hover label.
+    if (graph.clientWidth === 0 || graph.clientWidth === width) return;
+    width = graph.clientWidth;
+    Plotly.Plots.resize(graph);
+  });
 
   async function plot(library) {
     if (disposed || !figure) return;
     node.hidden = false;
     const { data, layout } = structuredClone(figure); // plotly writes into its arguments
     layout.font.family = getComputedStyle(node).fontFamily || "sans-serif";
+    width = graph.clientWidth;
     await library.newPlot(graph, data, layout, PLOT_CONFIG);
     if (disposed) return library.purge(graph);
     Plotly = library;
@@ -137,7 +143,7 @@ function offenderTable(finding, onFilter) {
   const table = element("table", {}, element("thead", {}, tableRow("th", finding.columns)), rows);
   const node = element(
     "div",
-    { className: "nbcuda-offenders" },
+    { className: "nbcuda-offenders", hidden: finding.rows.length === 0 },
     element("div", { className: "nbcuda-heading" }, "offenders", select),
     element("div", { className: "nbcuda-scroll" }, table),
     element("div", { className: "nbcuda-pager" }, status, previous, next),

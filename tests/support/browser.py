@@ -1,0 +1,144 @@
+"""Chromium, and a JupyterLab server on the loopback interface for it to drive."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+PATIENCE_SECONDS = 90
+
+_NAMES = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
+_OFFLINE_FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
+    "--no-first-run",
+]
+_OFFLINE_LAB = [
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+    "--LabApp.news_url=None",
+]
+
+
+def find_chromium():
+    """The browser that CHROMIUM names, or one on PATH. With none, skip; but CI must not."""
+    names = [os.environ["CHROMIUM"]] if os.environ.get("CHROMIUM") else _NAMES
+    if path := next(filter(None, map(shutil.which, names)), None):
+        return path
+    reason = f"no browser (tried {', '.join(names)}): install Chromium, or set CHROMIUM to its path"
+    return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@contextlib.contextmanager
+def chromium():
+    executable = find_chromium()
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=executable, args=_OFFLINE_FLAGS)
+        with contextlib.closing(browser):
+            yield browser
+
+
+@contextlib.contextmanager
+def jupyterlab(browser, folder):
+    """A `Lab` that serves `folder` and keeps its settings there. Its kernels can import support."""
+    settings = {
+        "JUPYTER_CONFIG_DIR": folder / ".config",
+        "JUPYTER_DATA_DIR": folder / ".data",
+        "JUPYTER_RUNTIME_DIR": folder / ".runtime",
+        "IPYTHONDIR": folder / ".ipython",
+        "JUPYTER_TOKEN": secrets.token_hex(16),
+        "PYTHONPATH": Path(__file__).parents[1],
+    }
+    _decline_news(settings["JUPYTER_CONFIG_DIR"])
+    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", *_OFFLINE_LAB]
+    command += ["--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    with open(folder / ".log", "w") as log:
+        environment = os.environ | {name: str(value) for name, value in settings.items()}
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        address = _address(server, folder)
+        with contextlib.closing(browser.new_page(viewport={"width": 1280, "height": 900})) as page:
+            page.set_default_timeout(PATIENCE_SECONDS * 1000)
+            page.goto(f"{address}lab?token={settings['JUPYTER_TOKEN']}")
+            page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+            yield Lab(page, folder)
+    finally:
+        server.terminate()  # which shuts its kernels down too
+        try:
+            server.wait(30)
+        finally:
+            server.kill()
+
+
+def _decline_news(config):
+    """Or a prompt covers a corner of the page."""
+    folder = config / "lab" / "user-settings" / "@jupyterlab" / "apputils-extension"
+    folder.mkdir(parents=True)
+    (folder / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+
+
+def _address(server, folder):
+    """The server picks its own port, and writes it to a file once it listens."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
+            info = folder / ".runtime" / f"jpserver-{server.pid}.json"
+            return json.loads(info.read_text())["url"]
+        time.sleep(0.1)
+    raise RuntimeError(f"JupyterLab did not start:\n{(folder / '.log').read_text()}")
+
+
+class Lab:
+    """JupyterLab in a Playwright page, driven through its commands."""
+
+    def __init__(self, page, folder):
+        self.page = page
+        self.folder = folder
+
+    def command(self, name, **arguments):
+        run = "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }"
+        self.page.evaluate(run, [name, arguments])
+
+    def open(self, name):
+        """Open a notebook, and return a locator for its cells."""
+        self.command("docmanager:open", path=name)
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
+        panel = self.page.evaluate("jupyterapp.shell.currentWidget.id")
+        return self.page.locator(f'[id="{panel}"] .jp-CodeCell')
+
+    def run(self, name, *sources):
+        """Write a notebook of these cells, open it and run them all."""
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+        nbformat.write(notebook, self.folder / name)
+        located = self.open(name)
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'"
+        )
+        self.command("notebook:run-all-cells")
+        return located
+
+
+def click_bar(view, trace, index):
+    """Click a bar of a histogram. plotly takes clicks on a layer that covers the bars."""
+    bar = view.locator(".barlayer .trace").nth(trace).locator(".point path").nth(index)
+    expect(view.locator(".nbcuda-bars").first).to_be_hidden()  # once the plot is complete
+    # Near its top: on a log axis, a bar's box reaches far below the plot.
+    spot = {"x": bar.bounding_box()["width"] / 2, "y": 2}
+    bar.hover(position=spot, force=True)
+    expect(view.locator(".hovertext")).to_be_visible()
+    bar.click(position=spot, force=True)
