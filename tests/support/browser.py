@@ -14,7 +14,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 60
 
 _NAMES = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable"]
 _OFFLINE_FLAGS = [
@@ -60,7 +60,9 @@ def jupyterlab(browser, folder):
         "JUPYTER_RUNTIME_DIR": folder / ".runtime",
         "IPYTHONDIR": folder / ".ipython",
         "JUPYTER_TOKEN": secrets.token_hex(16),
-        "PYTHONPATH": Path(__file__).parents[1],
+        "PYTHONPATH": os.pathsep.join(
+            [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH", "")]
+        ),
     }
     _decline_news(settings["JUPYTER_CONFIG_DIR"])
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", *_OFFLINE_LAB]

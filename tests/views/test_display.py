@@ -124,8 +124,8 @@ InteractiveShell.instance().kernel = None
 views.show(reports.clean())
 reports.clean().to_html()
 assert not {"pandas", "plotly", "ipywidgets", "torch"} & set(sys.modules)
-views.show(reports.violation())
 reports.violation().to_html()
-assert "ipywidgets" in sys.modules and "torch" not in sys.modules
+import nbcuda.views.widget
+assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[1])

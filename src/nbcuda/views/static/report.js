@@ -10,13 +10,14 @@ const PLOT_CONFIG = { displayModeBar: false, showSendToCloud: false, typesetMath
  */
 export function draw(host, view, plotly) {
   const body = element("div");
-  const handover = element("style");
-  const root = element("div", { className: "nbcuda-explorer" }, handover);
+  const root = element("div", { className: "nbcuda-explorer" });
+  let replaced = [];
   let disposePlot = () => {};
 
   // The summary's text histogram steps aside only once there is a better one on screen.
   function onPlotted() {
-    handover.textContent = `.nbcuda-${CSS.escape(view.key)} .nbcuda-bars { display: none; }`;
+    replaced = textHistograms(root, view.key);
+    for (const bars of replaced) bars.hidden = true;
   }
 
   function choose(index) {
@@ -36,7 +37,15 @@ export function draw(host, view, plotly) {
   return () => {
     disposePlot();
     root.remove();
+    for (const bars of replaced) bars.hidden = false;
   };
+}
+
+/** Those of the nearest summary with this key: a copy of the notebook may be open too. */
+function textHistograms(node, key) {
+  if (!node) return [];
+  const found = node.querySelectorAll(`.nbcuda-${CSS.escape(key)} .nbcuda-bars`);
+  return found.length > 0 ? found : textHistograms(node.parentElement, key);
 }
 
 function chooser(findings, choose) {
@@ -62,10 +71,10 @@ function histogram(finding, plotly, onClick, onPlotted) {
   let disposed = false;
   let width = 0;
   const resizes = new ResizeObserver(() => {
-    // A tab in the background has no width, and a needless redraw drops the hover label.
-    if (graph.clientWidth === 0 || graph.clientWidth === width) return;
+    if (graph.clientWidth === 0) return; // not attached yet, or in a background tab
+    if (graph.clientWidth !== width) Plotly.Plots.resize(graph);
     width = graph.clientWidth;
-    Plotly.Plots.resize(graph);
+    onPlotted();
   });
 
   async function plot(library) {
@@ -79,7 +88,6 @@ function histogram(finding, plotly, onClick, onPlotted) {
     Plotly = library;
     graph.on("plotly_click", ({ points }) => onClick(points[0].customdata));
     resizes.observe(graph);
-    onPlotted();
   }
 
   plotly.then(plot).catch((error) => {
