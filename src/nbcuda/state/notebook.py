@@ -52,7 +52,7 @@ class Cells:
 
     def install(self, shell: InteractiveShell) -> None:
         """Let tracebacks and `inspect` find these cells too."""
-        known = (
+        known: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = (
             (linecache.cache, self.entries),
             (_ipython7_cache(), self.entries),
             (getattr(shell.compile, "_filename_map", {}), self.numbers),
@@ -84,4 +84,4 @@ def _origin(magic: Any) -> str:
 def add_magic(shell: InteractiveShell, kind: str, name: str, magic: Any, method: str) -> None:
     """Register a function or, given the name of a method, that method of a `Magics` class."""
     function = getattr(magic(shell=shell), method) if method else magic
-    shell.register_magic_function(function, kind, name)  # type: ignore[arg-type]
+    shell.register_magic_function(function, kind, name)

@@ -43,7 +43,7 @@ for _entry in _LIVE.items():
 
 
 def reduce_instance(obj: Any) -> Reduction:
-    cls = type(obj)
+    cls: Any = type(obj)
     reduction = cls.__reduce_ex__(obj, 5)
     if isinstance(reduction, str):
         if getattr(obj, "__module__", None) == "__main__":

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import compress, repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,38 +25,58 @@ Patch = tuple[Any, str, Any]
 
 _ASSIGNS_ATTRIBUTE = re.compile(r"\.\w+\s*(,.*|[-+*/|]?)=(?!=)")
 _PATCHES_BY_NAME = re.compile(r"\bsetattr\(\s*(?!self\b)|@patch|\bpatch(_to|\.object)?\(")
+_LIKELY_NAME = re.compile(r"""(?:["'.]|\bdef )([^\W\d]\w*)(?=["']|\(self\b|\(cls\b)""")
+_DOTTED_NAME = re.compile(r"[^\W\d][\w.]*")
 _UNPATCHED = ("__main__", "__mp_main__", "sys")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 _MISSING = object()
 
 
-def find_patches(namespace: dict[str, Any], sources: Iterable[str]) -> list[Patch]:
+def find_patches(namespace: dict[str, Any], sources: Sequence[str]) -> list[Patch]:
     patches: list[Patch] = []
-    unexplained: set[str] = set()
-    anywhere = False
+    names: set[str] = set()
+    for *route, attribute in sorted({path for source in sources for path in _assigned(source)}):
+        owner = _resolve(namespace, route)
+        is_patch = _is_patchable(owner)
+        if is_patch or owner is _MISSING:  # A loop or a function may have patched anything.
+            names.add(attribute)
+        if is_patch and (value := _own_attribute(owner, attribute)) is not _MISSING:
+            patches.append((owner, attribute, value))
     for source in sources:
-        paths, by_name = _assignments(source)
-        anywhere |= by_name
-        for *route, attribute in paths:
-            owner = _resolve(namespace, route)
-            if owner is _MISSING:
-                unexplained.add(attribute)
-            elif _is_patchable(owner):
-                unexplained.add(attribute)  # A loop may have patched others too.
-                if (value := _own_attribute(owner, attribute)) is not _MISSING:
-                    patches.append((owner, attribute, value))
-    if anywhere or unexplained:
-        patches += _scan(namespace, None if anywhere else unexplained)
+        names |= _names_for_setattr(source)
+    if any(map(_patches_by_name, sources)):
+        for path in {path for source in sources for path in _dotted_names(source)}:
+            if _is_patchable(owner := _resolve(namespace, path.split("."))):
+                patches += _notebook_functions(namespace, owner, list(vars(owner)))
+    for name in sorted(names):
+        owners, attributes = _all_owners(len(sys.modules))
+        for owner in compress(owners, map(operator.contains, attributes, repeat(name))):
+            patches += _notebook_functions(namespace, owner, [name])
     return list({(id(patch[0]), patch[1]): patch for patch in patches}.values())
 
 
 @functools.lru_cache(maxsize=4096)
-def _assignments(source: str) -> tuple[set[tuple[str, ...]], bool]:
-    """The dotted names that a cell assigns to, and whether it also patches by computed names."""
+def _assigned(source: str) -> set[tuple[str, ...]]:
+    """The dotted names that a cell assigns to."""
     nodes = ast.walk(parse(source)) if _ASSIGNS_ATTRIBUTE.search(source) else ()
     targets = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
     paths = {tuple(ast.unparse(target).split(".")) for target in targets}
-    return {path for path in paths if path[0] != "self"}, bool(_PATCHES_BY_NAME.search(source))
+    return {path for path in paths if path[0] != "self"}
+
+
+@functools.lru_cache(maxsize=4096)
+def _patches_by_name(source: str) -> bool:
+    return _PATCHES_BY_NAME.search(source) is not None
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_for_setattr(source: str) -> set[str]:
+    return set(_LIKELY_NAME.findall(source)) if _patches_by_name(source) else set()
+
+
+@functools.lru_cache(maxsize=4096)
+def _dotted_names(source: str) -> set[str]:
+    return set(_DOTTED_NAME.findall(source))
 
 
 def _resolve(namespace: dict[str, Any], route: list[str]) -> object:
@@ -80,26 +102,39 @@ def _is_patchable(owner: Any) -> bool:
     return issubclass(type(owner), type) and is_importable(owner)
 
 
-def _scan(namespace: dict[str, Any], names: set[str] | None) -> Iterator[Patch]:
-    """Notebook functions held by modules and library classes, under `names` or any name."""
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    for owner in (*modules, *_classes()):
-        attributes = owner.__dict__
-        for name in list(attributes) if names is None else attributes.keys() & names:
-            value = function = attributes[name]
-            if type(value) is not FunctionType:
-                if type(value) not in (staticmethod, classmethod, property):
-                    continue
-                function = value.fget if type(value) is property else value.__func__
-            if getattr(function, "__globals__", None) is namespace and _is_patchable(owner):
-                yield owner, name, value
+def _notebook_functions(namespace: dict[str, Any], owner: Any, names: list[str]) -> Iterator[Patch]:
+    for name in names:
+        value = function = _attributes(owner)[name]
+        if type(value) is property:
+            function = value.fget
+        elif type(value) in (staticmethod, classmethod):
+            function = value.__func__
+        is_ours = type(function) is FunctionType and function.__globals__ is namespace
+        if is_ours and _is_patchable(owner):
+            yield owner, name, value
+
+
+def _attributes(owner: Any) -> Any:
+    if issubclass(type(owner), type):
+        return vars(owner)
+    return object.__getattribute__(owner, "__dict__")  # vars() would import a lazy module.
+
+
+@functools.lru_cache(maxsize=1)
+def _all_owners(module_count: int) -> tuple[list[Any], list[Any]]:
+    """Every module and library class, and their live dictionaries. Imports renew the list."""
+    modules = [m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType)]
+    classes = [cls for cls in _classes() if vars(cls).get("__module__") != "__main__"]
+    owners = [*modules, *classes]
+    return owners, [_attributes(owner) for owner in owners]
 
 
 def _classes() -> Iterable[type]:
     found: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
-        for cls in type.__subclasses__(pending.pop()):
+        subclasses: list[type] = type.__subclasses__(pending.pop())
+        for cls in subclasses:
             if id(cls) not in found:
                 found[id(cls)] = cls
                 pending.append(cls)

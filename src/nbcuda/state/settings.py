@@ -63,9 +63,10 @@ class Setting:
 
 def _read_filters(_: object) -> list[tuple[Any, ...]]:
     """Name each category, since importing all their modules would take seconds."""
+    filters: Any = warnings.filters
     return [
         (action, message, (category.__module__, category.__name__), module, line)
-        for action, message, category, module, line in warnings.filters
+        for action, message, category, module, line in filters
     ]
 
 

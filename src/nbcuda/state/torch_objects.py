@@ -31,7 +31,7 @@ def _reduce_parametrized(packer: Packer, module: torch.nn.Module) -> Reduction:
 @reduces("torch.optim.optimizer.Optimizer")
 def _reduce_optimizer(packer: Packer, optimizer: Any) -> Reduction:
     """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
-    cls = type(optimizer)
+    cls: Any = type(optimizer)
     if cls.__getstate__ is not torch.optim.Optimizer.__getstate__:
         return None
     if getattr(cls.step, "hooked", False):
@@ -43,8 +43,8 @@ def _reduce_optimizer(packer: Packer, optimizer: Any) -> Reduction:
 def _reduce_loader(packer: Packer, loader: Any) -> Reduction:
     if packer.steps[-1].required and _cannot_start_workers(loader):
         packer.warnings.append(
-            f"`{packer.variable}` starts its workers without forking, so they cannot find a dataset "
-            "class that a notebook defines; move the class to a .py file, or use `num_workers=0`"
+            f"`{packer.variable}` starts its workers without forking, so they cannot find a "
+            "dataset class that a notebook defines; move it to a .py file, or use `num_workers=0`"
         )
     if vars(loader).get("_iterator") is None:
         return None
