@@ -125,6 +125,7 @@ views.show(reports.clean())
 reports.clean().to_html()
 assert not {"pandas", "plotly", "ipywidgets", "torch"} & set(sys.modules)
 reports.violation().to_html()
+del InteractiveShell.instance().kernel  # ipywidgets 7 would register with it
 import nbcuda.views.widget
 assert "torch" not in sys.modules
 """

@@ -148,6 +148,7 @@ def _value_axis(slots: Sequence[_Slot]) -> dict[str, Any]:
         "range": [-_GAP, round(slots[-1].right + _GAP, 4)],
         "tickvals": [place for place, _ in ticks],
         "ticktext": [label for _, label in ticks],
+        "autotickangles": [0, 90],
         "ticklabeloverflow": "allow",
         "showgrid": False,
         "zeroline": False,
