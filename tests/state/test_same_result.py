@@ -42,6 +42,16 @@ PYTHON = {
         "c = C(); c.a = 1",
         "c.a",
     ),
+    "subclass hook": (
+        "seen = []\nclass B:\n def __init_subclass__(cls, k): cls.k = k; seen.append(k)\n"
+        "class C(B, k=1): pass",
+        "class D(C, k=2): pass\nC.k, seen",
+    ),
+    "exception": (
+        "class E(Exception):\n def __init__(self, a, b): super().__init__(a); self.b = b\n"
+        "e = E(1, 2)",
+        "e.args, e.b",
+    ),
     "delegating wrapper": (
         "class W:\n def __getattr__(self, n): return getattr(self.inner, n)\n"
         "w = W(); w.inner = 'a'",

@@ -138,7 +138,24 @@ def reduce_class(packer: Packer, cls: type, reduction: Reduction) -> Reduction:
     if "__slots__" in vars(cls) and not issubclass(cls, tuple) and isinstance(body, dict):
         # Slots only take effect in the class body; cloudpickle assigns them afterwards.
         body["__slots__"] = vars(cls)["__slots__"]
-    return packer.with_ticket(cls, reduction)
+    build, args, *state = reduction
+    return packer.with_ticket(cls, (_build_class, (cls.__mro__[1:], build, args), *state))
+
+
+def _build_class(ancestors: tuple[Any, ...], build: Any, args: tuple[Any, ...]) -> object:
+    """Make a class without the notebook's `__init_subclass__` hooks, whose effects are copied."""
+    hooks = {
+        base: vars(base)["__init_subclass__"]
+        for base in ancestors
+        if base.__module__ == "__main__" and "__init_subclass__" in vars(base)
+    }
+    for base in hooks:
+        del base.__init_subclass__
+    try:
+        return build(*args)
+    finally:
+        for base, hook in hooks.items():
+            base.__init_subclass__ = hook
 
 
 @reduces("builtins.module")

@@ -68,6 +68,15 @@ def _reduce_shell(packer: Packer, shell: object) -> Reduction:
     return loading.current_shell, ()
 
 
+@reduces("builtins.BaseException")
+def _reduce_exception(packer: Packer, error: Any) -> Reduction:
+    """Pickle would call `__init__` with `args`, which few exception classes are written for."""
+    cls: Any = type(error)
+    if cls.__module__ != "__main__" or cls.__reduce__ is not BaseException.__reduce__:
+        return None
+    return cls.__new__, (cls, *error.args), vars(error)
+
+
 @reduces("_thread.lock")
 def _reduce_lock(packer: Packer, lock: object) -> Reduction:
     return threading.Lock, ()

@@ -123,9 +123,13 @@ def _attributes(owner: Any) -> Any:
 @functools.lru_cache(maxsize=1)
 def _all_owners(module_count: int) -> tuple[list[Any], list[Any]]:
     """Every module and library class, and their live dictionaries. Imports renew the list."""
-    modules = [m for m in list(sys.modules.values()) if issubclass(type(m), ModuleType)]
-    classes = [cls for cls in _classes() if vars(cls).get("__module__") != "__main__"]
-    owners = [*modules, *classes]
+    modules = {n: m for n, m in sys.modules.copy().items() if issubclass(type(m), ModuleType)}
+    scopes = {name: _attributes(m) for name, m in modules.items() if name not in _UNPATCHED}
+    # Classes made at run time are left out: this cache would keep their models alive.
+    classes = [
+        c for c in _classes() if c.__name__ in scopes.get(str(getattr(c, "__module__", "")), ())
+    ]
+    owners = [*modules.values(), *classes]
     return owners, [_attributes(owner) for owner in owners]
 
 
