@@ -185,7 +185,10 @@ def _could_hold(shell: InteractiveShell, cell: str, name: str) -> bool:
     # The cell may call a function of the notebook's that binds it.
     binds = re.compile(rf"\bglobal\b.*\b{name}\b|\b(exec|globals)\(")
     assert shell.history_manager
-    return any(binds.search(source) for source in shell.history_manager.input_hist_raw)
+    history = shell.history_manager.input_hist_raw
+    return any(
+        binds.search(source) and re.search(r"\b(def|lambda)\b", source) for source in history
+    )
 
 
 def _remember_refusal(error: BaseException) -> None:

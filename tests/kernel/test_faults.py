@@ -92,6 +92,14 @@ def test_an_interrupt_stops_the_cell(notebook, wait):
     assert cell.tracebacks == ["CheckFailed: the check was interrupted"]
 
 
+def test_a_violation_after_an_await_is_reported(notebook):
+    cell = notebook.check(
+        "import asyncio, torch\nawait asyncio.sleep(0)\ntorch.zeros(3)[torch.tensor([3])]"
+    )
+    assert cell.report.findings[0].frames[0].line == 4
+    assert cell.stderr == ""
+
+
 def test_a_violation_in_a_thread_is_the_cells(notebook):
     cell = notebook.check(
         "import threading, torch\n"

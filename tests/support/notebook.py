@@ -1,6 +1,7 @@
 """A real kernel in a scratch folder, driven as a front end would drive it."""
 
 import ast
+import contextlib
 import queue
 import re
 import shutil
@@ -105,9 +106,10 @@ class Notebook:
         answers = list(answers or ())
         deadline = time.monotonic() + timeout
         while not self._collect(cell):
-            if answers and self.client.stdin_channel.msg_ready():
-                cell.messages.append(self.client.get_stdin_msg())
-                self.client.input(answers.pop(0))
+            if answers:
+                with contextlib.suppress(queue.Empty):
+                    cell.messages.append(self.client.get_stdin_msg(timeout=0.01))
+                    self.client.input(answers.pop(0))
             if interrupt_on and interrupt_on in cell.stdout:
                 interrupt_on = None
                 self.manager.interrupt_kernel()

@@ -83,18 +83,13 @@ def _in_worker(front_end: FrontEnd, job: Job, inputs: state.Parcel, spare: Spare
     with contextlib.closing(spare.start_cold()) as cold:
         if cold.assign(assignment):
             return _execute(cold, front_end, job, inputs)
-        returncode = cold.child.wait(2)
-        output = "".join(text for _, text in cold.child.output.read_to_end())
-        report = endings.crashed(returncode, output)
+        report = endings.crashed(cold.child.returncode, cold.early_output)
         return Outcome(
             replace(report, notes=("this happened as it started; the cell did not run",))
         )
 
 
 def _execute(worker: Worker, front_end: FrontEnd, job: Job, inputs: state.Parcel) -> Outcome:
-    # The notebook has already shown whatever these imports have to say.
-    for _ in worker.child.output.read():
-        pass
     execution = Execution(worker, front_end, Relay(front_end, job.output_limit), job.cell)
     report = execution.run(inputs, job.timeout, wants_outputs=bool(job.outputs))
     return Outcome(report, execution.values)

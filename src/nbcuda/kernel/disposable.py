@@ -26,9 +26,14 @@ START_SECONDS = 600
 
 
 class Worker:
-    """A kernel for one cell. It starts warming up at once, in the background."""
+    """A kernel for one cell. It starts warming up at once, in the background.
+
+    Attributes:
+        early_output: The last of what it wrote before it was ready, in case it never is.
+    """
 
     def __init__(self, *, widgets: bool) -> None:
+        self.early_output = ""
         with contextlib.ExitStack() as cleanup:
             self.child = cleanup.enter_context(contextlib.closing(Child()))
             self.client = cleanup.enter_context(contextlib.closing(Client(self.child.directory)))
@@ -54,9 +59,21 @@ class Worker:
 
     def assign(self, job: dict[str, Any]) -> bool:
         """Wait until the worker is ready for the job's cell. False if it died, or never started."""
+        if self._get_ready(job):
+            return True
+        self.child.wait(2)
+        self._set_aside(self.child.output.read_to_end())
+        return False
+
+    def _set_aside(self, chunks: Iterable[tuple[str, str]]) -> None:
+        # This is not relayed: the notebook has already shown what these imports have to say.
+        self.early_output = "".join([self.early_output, *(text for _, text in chunks)])[-2000:]
+
+    def _get_ready(self, job: dict[str, Any]) -> bool:
         deadline = time.monotonic() + START_SECONDS
 
         def hopeful() -> bool:
+            self._set_aside(self.child.output.read())
             return self.child.returncode is None and time.monotonic() < deadline
 
         try:
@@ -71,7 +88,7 @@ class Worker:
         while not self.client.greet():
             if not hopeful():
                 return False
-        return True
+        return hopeful()
 
     def has_news(self, seconds: float = 0) -> bool:
         """The channel holds a message, or has been closed."""

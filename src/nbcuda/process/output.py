@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import IO
 
 _CHUNK_BYTES = 1 << 16
-_BACKLOG_CHUNKS = 256
+_BACKLOG_CHUNKS = 16
 
 
 class Output:

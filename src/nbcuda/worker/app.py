@@ -46,8 +46,8 @@ def _serve(connection_file: str, channel: Channel, front_end: str) -> None:
     app = WorkerApp.instance(config=_config(), kernel_class=WorkerKernel)
     app.initialize(["-f", connection_file])
     if front_end == "terminal":
-        # This is how tqdm.auto and others decide that widgets can be shown.
-        del app.kernel.shell.config["IPKernelApp"]
+        # By one or the other, tqdm.auto decides that widgets can be shown.
+        del app.kernel.shell.config["IPKernelApp"], sys.modules["ipykernel.zmqshell"]
     _warm_up()
     while "job" not in (message := channel.receive()):
         _preload(message["preload"])

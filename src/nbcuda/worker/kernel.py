@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import traceback
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
+from tornado.ioloop import PeriodicCallback
 from traitlets import Type
 from traitlets.config import Config
 
@@ -50,6 +52,8 @@ class WorkerKernel(IPythonKernel):
             differences = self._restore(code)
             with Watch(self.shell, code) as watch:
                 self._channel.send(running=True)
+                # In a cell that awaits, an interrupt takes effect only when the loop next wakes.
+                PeriodicCallback(lambda: None, 50).start()
                 reply = await super().do_execute(code, silent, allow_stdin=allow_stdin)
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
             report = watch.report()
@@ -90,9 +94,14 @@ class WorkerKernel(IPythonKernel):
             parcel = state.pack_outputs(self.shell, self._job["outputs"])
         except Exception as error:
             self._channel.send(report=_failed(report, error).to_json())
-        else:
-            self._channel.send(outputs=True, warnings=list(parcel.warnings))
+            return
+        self._channel.send(outputs=True, warnings=list(parcel.warnings))
+        try:
             parcel.send(self._channel.socket)
+        except BaseException as error:
+            # A report sent now would be taken for the rest of the outputs' bytes.
+            print(error, file=sys.__stderr__)
+            os._exit(1)
 
 
 def _failed(report: Report, error: BaseException) -> Report:

@@ -59,6 +59,8 @@ class WorkerShell(ZMQInteractiveShell):
     """
 
     disposable = True
+    # ipykernel reads this after any failure, but a cell that awaits sets it only in a traceback.
+    _last_traceback = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.errors: list[BaseException] = []
