@@ -7,12 +7,14 @@ before (views, tied weights, `torch.from_numpy`) shares it afterwards.
 from __future__ import annotations
 
 import ctypes
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 CHUNK = 16 * 2**20
 
+_HUGE = 4 * 2**20
 _WRITABLE = 0x200
 _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -25,6 +27,14 @@ def host_view(address: int, nbytes: int) -> memoryview:
     `Tensor.numpy()` would do, but it makes the user's storage unresizable for good.
     """
     return _from_memory(address, nbytes, _WRITABLE) if nbytes else memoryview(bytearray())
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Page faults are most of the cost of filling new memory. NumPy does this for its own."""
+    if nbytes >= _HUGE and (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is not None:
+        slack = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + slack), ctypes.c_size_t(nbytes - slack)
+        ctypes.CDLL(None).madvise(start, length, advice)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import pickle
 import socket
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from nbcuda.state.memory import CHUNK, Layout, Region, lay_out
 
 _LENGTHS = struct.Struct("!QQ")
 _BUFFER = 2**18
+_SOCKET_BUFFER = 2**22
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Parcel:
         self, connection: socket.socket, progress: Callable[[int], None] | None = None
     ) -> None:
         """Write the parcel, calling `progress` now and then with the bytes sent so far."""
+        with suppress(OSError):  # A larger buffer only saves time, and systems cap it.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         pending = bytearray(_LENGTHS.pack(self.nbytes, len(self._manifest)))
         sent = 0
         for chunk in self._chunks():

@@ -9,7 +9,7 @@ import torch
 
 from nbcuda.state import loading
 from nbcuda.state.errors import StateError
-from nbcuda.state.memory import CHUNK, host_view
+from nbcuda.state.memory import CHUNK, host_view, prefer_huge_pages
 from nbcuda.state.reducers import Reduction, call, reduces, set_attributes
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def receive_storage(
     """Allocate and fill a storage. A tensor's device on arrival is decided here alone."""
     storage = torch.UntypedStorage(nbytes, device=torch.device(device))
     if device == "cpu":
+        prefer_huge_pages(storage.data_ptr(), nbytes)
         fill(host_view(storage.data_ptr(), nbytes))
     else:
         write_device(storage, fill)
