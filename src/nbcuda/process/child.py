@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -104,9 +105,10 @@ class Child:
 
     def wait(self, timeout: float) -> int | None:
         """The return code, or None if the process outlasts `timeout`."""
-        assert self._process
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout)
+        # Popen.wait backs off to 50 ms between looks, which every check would pay.
+        deadline = time.monotonic() + timeout
+        while self.returncode is None and time.monotonic() < deadline:
+            time.sleep(0.002)
         return self.returncode
 
     def send_signal(self, number: int) -> None:
