@@ -1,13 +1,17 @@
+import contextlib
 import os
+import re
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -30,9 +34,44 @@ def golden():
     return compare
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-installed",
+        action="store_true",
+        help="skip the test files that need a package which this environment lacks",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    missing = report.failed and re.search(
+        r"No module named '(?!nbcuda|support).*'", str(report.longrepr)
+    )
+    if missing and collector.config.getoption("as_installed"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def distilgpt2():
+    """The pretrained tokenizer and model. Outside CI, a machine that can't get them skips."""
+    transformers = pytest.importorskip("transformers")
+    name = "distilbert/distilgpt2"
+    try:
+        return (
+            transformers.AutoTokenizer.from_pretrained(name),
+            transformers.AutoModelForCausalLM.from_pretrained(name),
+        )
+    except OSError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} could not be downloaded")

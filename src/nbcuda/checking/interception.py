@@ -118,11 +118,13 @@ class Interception:
         return check
 
     def _scan(
-        self, requirements: Iterable[rules.Requirement]
+        self, requirements: Iterable[rules.Requirement] | rules.Requirement
     ) -> tuple[bool, rules.Requirement | None]:
         """Whether every requirement could be read, and the first that is broken."""
         observer, scanned, covered = self.observer, False, True
         try:
+            if isinstance(requirements, rules.Requirement):
+                requirements = [requirements]
             for requirement in requirements:
                 values = requirement.values
                 if not internals.readable(values):
@@ -165,5 +167,5 @@ def _argument_name(
     for name, value in reversed([*zip(names, args, strict=False), *kwargs.items()]):
         items = value if isinstance(value, list) else [value]
         if any(item is requirement.values for item in items):
-            return name
+            return str(name)
     return "values"

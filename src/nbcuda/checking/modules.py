@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.nn import Module
 
@@ -35,7 +35,7 @@ def running_modules(stack: Sequence[FrameType]) -> list[Module]:
     return list({id(each): each for each in selves if _is_module(each)}.values())
 
 
-def _is_module(value: Any) -> bool:
+def _is_module(value: Any) -> TypeGuard[Module]:
     # By type alone: a proxy's `__class__` may run code. `__init__` may not have run yet.
     return issubclass(type(value), Module) and "_modules" in vars(value)
 
@@ -47,8 +47,9 @@ def _path_within(holder: Module, module: Module) -> str | None:
 def _variable_path(module: Module, stack: Sequence[FrameType]) -> str | None:
     """The path from the variable that holds the most: the whole model, not a loop's layer."""
     own = [frame for frame in stack if frames.is_own(frame)]
+    codes = [frame.f_code for frame in own]
+    used = {name for code in codes for name in code.co_names + code.co_varnames + code.co_freevars}
     for scope in [frame.f_locals for frame in own] + [frame.f_globals for frame in own]:
-        used = {name for frame in own for name in frame.f_code.co_names + frame.f_code.co_varnames}
         ranked = []
         for variable, value in list(scope.items()):
             if variable.startswith("_") or variable in ("self", "Out"):

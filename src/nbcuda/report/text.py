@@ -53,18 +53,10 @@ def _finding(finding: Finding) -> Iterator[str]:
 
 
 def _failure(report: Report) -> Iterator[str]:
-    error = report.error
-    summary = f"{error.type}: {error.message}" if error and report.findings else None
-    yield f"error[{report.status.replace('_', '-')}]: {summary or wording.headline(report)}"
-    remarks = [f"note: {wording.assert_note(entry)}" for entry in report.device_asserts]
-    if error:
-        details = error.message.strip().splitlines()
-        if report.device_asserts and details:
-            details = [f"{error.type}: {details[0]}"]
-        else:
-            details = [] if report.status == "error" else details[1:]
-        remarks += [f"note: {detail}" for detail in details if detail.strip()]
-    yield from _annotated(error.frames if error else (), "", remarks)
+    code = "" if report.status in ("error", "violation") else f"[{report.status.replace('_', '-')}]"
+    yield f"error{code}: {wording.failure_headline(report)}"
+    remarks = [f"note: {note}" for note in wording.failure_notes(report)]
+    yield from _annotated(report.error.frames if report.error else (), "", remarks)
 
 
 def _annotated(frames: Sequence[Frame], label: str, remarks: Iterable[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ They are plain text in lower case, with code between backticks.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nbcuda.report.model import DeviceAssert, Finding, Frame, Report
 
+_MAX_DETAILS = 20
 _DOTTED_NAME = re.compile(r"[\w.]+(\[['\"]\w+['\"]\])*")
 
 
@@ -32,9 +34,9 @@ def headline(report: Report) -> str:
     if report.error is None:
         return f"the run ended with status {report.status}"
     first_line = report.error.message.strip().partition("\n")[0]
-    if report.status in ("error", "device_error"):
-        return f"{report.error.type}: {first_line}".removesuffix(": ")
-    return first_line
+    if report.status in ("crashed", "timeout", "interrupted"):
+        return first_line or f"the run ended with {report.error.type}"
+    return f"{report.error.type}: {first_line}".removesuffix(": ")
 
 
 def own_frame(frames: Sequence[Frame]) -> Frame | None:
@@ -49,24 +51,33 @@ def place(file: str, line: int) -> str:
     return f"{f'cell {cell[1]}' if cell else file}, line {line}"
 
 
+def subject(finding: Finding) -> str:
+    """What to call the argument. Schemas call the first one `self`, and users `input`."""
+    return finding.expression or ("input" if finding.argument == "self" else finding.argument)
+
+
+def _is_named(finding: Finding) -> bool:
+    """Whether a subscript after the user's expression would lead to an offender."""
+    return not finding.quantity and bool(_DOTTED_NAME.fullmatch(finding.expression or ""))
+
+
 def element(finding: Finding, position: Sequence[int]) -> str:
     """How to find one value of the argument: ``tokens[2, 13]`` in backticks, or its position."""
     subscript = f"[{', '.join(map(str, position))}]" if position else ""
-    name = finding.expression or finding.argument
-    if finding.quantity or not _DOTTED_NAME.fullmatch(name):
-        return f"at {subscript}" if subscript else "the only one"
-    return f"`{name}{subscript}`"
+    return f"`{finding.expression}{subscript}`" if _is_named(finding) else f"at {list(position)}"
 
 
 def notes(finding: Finding) -> Iterator[str]:
     """What was observed, most telling first."""
-    yield _tally(finding)
+    if finding.shape:
+        yield _tally(finding)
     if spread := _spread(finding):
         yield spread
     where = f" in module `{finding.module}`" if finding.module else ""
     scanned = f"the {finding.quantity} of " if finding.quantity else ""
+    argument = "the input" if finding.argument == "self" else f"`{finding.argument}`"
     yield (
-        f"checked {scanned}`{finding.argument}` of `{finding.op}`{where}: "
+        f"checked {scanned}{argument} of `{finding.op}`{where}: "
         f"{finding.dtype} {list(finding.shape)} on {finding.device}"
     )
 
@@ -74,9 +85,8 @@ def notes(finding: Finding) -> Iterator[str]:
 def _tally(finding: Finding) -> str:
     total = math.prod(finding.shape)
     what = finding.quantity or ("indices" if finding.kind == "index" else "values")
-    name = finding.expression or finding.argument
-    if finding.quantity or not _DOTTED_NAME.fullmatch(name):
-        what += f" {'of' if finding.quantity else 'in'} `{name}`"
+    if not _is_named(finding):
+        what += f" {'of' if finding.quantity else 'in'} `{subject(finding)}`"
     tally = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
     if not finding.offenders:
         return f"{tally} out of range"
@@ -96,10 +106,10 @@ def _spread(finding: Finding) -> str | None:
         return f"{nans:,} of them {'is' if nans == 1 else 'are'} NaN; the others {others}"
     if low != high:
         return f"they lie between {low} and {high}"
-    subject = f"all {finding.count:,} equal {low}" if finding.count > 1 else f"it equals {low}"
+    equal = f"all {finding.count:,} equal {low}" if finding.count > 1 else f"it equals {low}"
     if finding.dim_size and low == str(finding.dim_size):
-        return f"{subject}, one past the last valid index"
-    return subject if finding.count > 1 else None
+        return f"{equal}, one past the last valid index"
+    return equal if finding.count > 1 else None
 
 
 def advice(finding: Finding) -> Iterator[str]:
@@ -108,8 +118,22 @@ def advice(finding: Finding) -> Iterator[str]:
         yield f"{cause.evidence}; {cause.fix}"
 
 
-def assert_note(entry: DeviceAssert) -> str:
-    """One folded device assert."""
+def failure_headline(report: Report) -> str:
+    """The outcome in one line, leaving the findings aside."""
+    return headline(dataclasses.replace(report, findings=()))
+
+
+def failure_notes(report: Report) -> Iterator[str]:
+    """The asserts that fired, and what the headline leaves out of the error's message."""
+    yield from map(_assert_note, report.device_asserts)
+    if report.error:
+        first, *rest = report.error.message.strip().splitlines() or [""]
+        # Below its first line, CUDA's error only advises the blocking launch that was just made.
+        details = [f"{report.error.type}: {first}"] if report.device_asserts else rest
+        yield from (detail for detail in details[:_MAX_DETAILS] if detail.strip())
+
+
+def _assert_note(entry: DeviceAssert) -> str:
     condition = f"`{entry.condition}`" if entry.condition else "an assert with no text"
     kernel = f" in `{entry.kernel}`" if entry.kernel else ""
     location = f" ({entry.location})" if entry.location else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from nbcuda.rules import operators
 from nbcuda.rules.requirement import Requirement
 
-Function = Callable[..., Iterable[Requirement]]
+Function = Callable[..., Iterable[Requirement] | Requirement]
 F = TypeVar("F", bound=Function)
 
 
@@ -29,9 +30,15 @@ class Rule:
 
     def overloads(self) -> list[operators.Overload]:
         """The overloads that have every argument which the function asks for."""
-        return operators.overloads(self.op, inspect.signature(self.function))
+        # torch's own operators are fixed, while a notebook may define one of its own again.
+        return _cached_overloads(self) if self.op.startswith("aten::") else _overloads(self)
 
 
+def _overloads(rule: Rule) -> list[operators.Overload]:
+    return operators.overloads(rule.op, inspect.signature(rule.function))
+
+
+_cached_overloads = functools.cache(_overloads)
 _builtin_rules: dict[str, Rule] = {}
 user_rules: dict[str, Rule] = {}
 listeners: list[Callable[[], None]] = []  # called when a user's rule is added

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from nbcuda.report import Finding, Report
+from nbcuda.report import Finding, Report, wording
 from nbcuda.views import values
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def offenders_frame(report: Report) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "finding": _exact([number for number, _, _ in rows]),
-            "argument": [finding.expression or finding.argument for _, finding, _ in rows],
+            "argument": [wording.subject(finding) for _, finding, _ in rows],
             "position": pd.Series([offender.position for _, _, offender in rows], dtype=object),
             "value": _exact([values.parse(offender.value) for _, _, offender in rows]),
             "bound": _exact([bound for bound, _ in crossings]),

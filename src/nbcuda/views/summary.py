@@ -6,7 +6,6 @@ JupyterLab's allows. Colour is decoration only, and is translucent so that it su
 
 from __future__ import annotations
 
-import dataclasses
 import html
 import itertools
 import math
@@ -61,7 +60,7 @@ def as_html(report: Report, key: str, *, after_traceback: bool = False) -> str:
 
 def caption(finding: Finding) -> str:
     """What a finding's histogram counts."""
-    return f"{finding.quantity or 'values'} of `{finding.expression or finding.argument}`"
+    return f"{finding.quantity or 'values'} of `{wording.subject(finding)}`"
 
 
 def _only_raised(report: Report) -> bool:
@@ -86,17 +85,11 @@ def _finding(finding: Finding) -> str:
 
 
 def _failure(report: Report) -> str:
-    error = report.error
-    headline = wording.headline(dataclasses.replace(report, findings=()))
     parts = [
-        _headline(report.status.replace("_", "-"), headline),
-        _source(error.frames if error else (), ""),
-        *(_remark("note", wording.assert_note(entry)) for entry in report.device_asserts),
+        _headline(report.status.replace("_", "-"), wording.failure_headline(report)),
+        _source(report.error.frames if report.error else (), ""),
+        *(_remark("note", note) for note in wording.failure_notes(report)),
     ]
-    if error:
-        first, *rest = error.message.strip().splitlines() or [""]
-        details = [f"{error.type}: {first}"] if report.device_asserts else rest
-        parts += [_remark("note", detail) for detail in details if detail.strip()]
     return "".join(parts)
 
 

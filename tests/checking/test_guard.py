@@ -1,0 +1,238 @@
+"""The guard's life cycle, and what it makes of a run."""
+
+import contextlib
+import gc
+import pickle
+import subprocess
+import sys
+import threading
+import tracemalloc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.guarded import finding_of
+from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
+
+import nbcuda
+from nbcuda import rules
+
+TABLE, GOOD, BAD = torch.zeros(4), torch.tensor([1]), torch.tensor([4])
+
+
+def dispatcher():
+    names = [each.op.name() for rule in rules.all_rules() for each in rule.overloads()]
+    return [torch._C._dispatch_dump(name) for name in names], threading.excepthook
+
+
+def test_leaving_restores_the_dispatcher():
+    before = dispatcher()
+    with nbcuda.guard():
+        assert dispatcher() != before
+    assert dispatcher() == before
+    with pytest.raises(ZeroDivisionError), nbcuda.guard():
+        raise ZeroDivisionError
+    assert dispatcher() == before
+    assert torch.autograd.is_multithreading_enabled()
+    with pytest.raises(IndexError) as caught:
+        TABLE[BAD]
+    assert type(caught.value) is IndexError
+
+
+def test_nested_guards():
+    before = dispatcher()
+    with nbcuda.guard():
+        with nbcuda.guard():
+            TABLE[GOOD]
+        assert nbcuda.last_report().calls_checked == 1
+        with pytest.raises(nbcuda.Violation):
+            TABLE[BAD]
+    assert nbcuda.last_report().calls_checked == 2
+    assert dispatcher() == before
+
+
+def test_as_a_decorator():
+    @nbcuda.guard()
+    def look_up(index):
+        return TABLE[index]
+
+    assert look_up(GOOD) == 0
+    with pytest.raises(nbcuda.Violation):
+        look_up(BAD)
+
+
+def test_a_call_counts_once_however_many_operators_it_runs():
+    with nbcuda.guard():
+        F.embedding(GOOD, TABLE[:, None])
+        F.cross_entropy(TABLE[None], GOOD)
+        TABLE + 1
+    assert nbcuda.last_report().calls_checked == 2
+
+
+def test_a_violation_is_both_of_torchs_errors_and_pickles():
+    with pytest.raises(IndexError) as caught, nbcuda.guard():
+        TABLE[BAD]
+    assert isinstance(caught.value, RuntimeError)
+    assert str(caught.value).startswith("index 4 is out of range for dimension 0 with size 4\n")
+    assert pickle.loads(pickle.dumps(caught.value)).report == nbcuda.last_report()
+
+
+def test_a_swallowed_violation_becomes_one_warning():
+    with nbcuda.guard():
+        for _ in range(3):
+            with contextlib.suppress(IndexError):
+                TABLE[BAD]
+    report = nbcuda.last_report()
+    assert (report.status, report.findings) == ("ok", ())
+    (warning,) = report.warnings
+    assert "index 4 is out of range" in warning
+
+
+def test_a_violation_behind_another_error_is_still_reported():
+    def translate():
+        try:
+            TABLE[BAD]
+        except IndexError as error:
+            raise ValueError("bad batch") from error
+
+    with pytest.raises(ValueError, match="bad batch"), nbcuda.guard():
+        translate()
+    report = nbcuda.last_report()
+    assert (report.status, report.error.type, report.warnings) == ("violation", "ValueError", ())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_violation_that_ends_a_thread_is_a_finding():
+    with nbcuda.guard():
+        thread = threading.Thread(target=lambda: TABLE[BAD])
+        thread.start()
+        thread.join()
+    assert nbcuda.last_report().status == "violation"
+    assert nbcuda.last_report().findings[0].frames[0].function == "<lambda>"
+
+
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (ValueError("no"), "error"),
+        (KeyboardInterrupt(), "interrupted"),
+        (RuntimeError("CUDA error: device-side assert triggered"), "device_error"),
+        (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"), "error"),
+    ],
+)
+def test_other_exceptions_pass_through(error, status):
+    with pytest.raises(type(error)), nbcuda.guard():
+        raise error
+    assert nbcuda.last_report().status == status
+    assert nbcuda.last_report().error.frames[-1].source == "raise error"
+
+
+def test_entering_and_leaving_while_another_thread_indexes():
+    stop, results = threading.Event(), []
+
+    def work():
+        while not stop.is_set():
+            results[:] = [F.cross_entropy(TABLE[None], GOOD) + TABLE[GOOD]]
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        for _ in range(40):
+            with nbcuda.guard():
+                TABLE[GOOD]
+        assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
+    assert results[0] == F.cross_entropy(TABLE[None], GOOD)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore")
+def test_loader_workers_get_torchs_own_error():
+    loader = DataLoader(
+        [4], num_workers=1, collate_fn=lambda rows: TABLE[rows], multiprocessing_context="fork"
+    )
+    with pytest.raises(IndexError, match="out of bounds") as caught, nbcuda.guard():
+        list(loader)
+    assert not isinstance(caught.value, nbcuda.Violation)
+
+
+def test_tensors_without_values_are_skipped():
+    from torch._subclasses import FakeTensorMode
+
+    def lookups(device):
+        x, index = torch.zeros(2, 3, device=device), torch.tensor([7, 7], device=device)
+        return F.embedding(index, x).shape, F.cross_entropy(x, index).shape
+
+    with nbcuda.guard():
+        assert lookups("meta") == ((2, 3), ())
+        with FakeTensorMode():
+            assert lookups("cpu") == ((2, 3), ())
+    assert nbcuda.last_report().warnings == ()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_subclasses_modes_and_transforms():
+    class Tagged(torch.Tensor):
+        pass
+
+    logits = torch.zeros(1, 4)
+    assert finding_of(F.cross_entropy, logits, BAD.as_subclass(Tagged)).dim_size == 4
+    with FlopCounterMode(display=False):
+        assert finding_of(F.cross_entropy, logits, BAD).op == "aten.nll_loss_nd"
+        assert finding_of(lambda: TABLE[BAD]).op == "aten.index"
+    assert finding_of(torch.func.grad(lambda x: F.cross_entropy(x, BAD + 0)), logits).count == 1
+    assert finding_of(torch.func.grad(lambda x: x[BAD + 0].sum()), TABLE).count == 1
+    for layout in (torch.jagged, torch.strided):
+        ragged = torch.nested.nested_tensor([GOOD, BAD.repeat(2)], layout=layout)
+        assert finding_of(F.embedding, ragged, TABLE[:, None]).count == 2
+
+
+def test_compile_is_eager_even_if_first_imported_inside():
+    code = """
+import sys, torch, nbcuda
+with nbcuda.guard():
+    assert "torch._dynamo" not in sys.modules
+    graphs = []
+    double = torch.compile(lambda x: x * 2, backend=lambda g, _: graphs.append(g) or g)
+    double(torch.ones(1))
+    assert not graphs
+assert "ran eagerly" in nbcuda.last_report().warnings[0]
+double(torch.ones(1))
+assert graphs
+with nbcuda.guard():
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+assert not nbcuda.last_report().warnings
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_memory_does_not_grow_with_the_steps():
+    def steps(count):
+        for _ in range(count):
+            TABLE[GOOD]
+            F.cross_entropy(TABLE[None], GOOD)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    with nbcuda.guard():
+        tracemalloc.start()
+        try:
+            early, late = steps(1000), steps(5000)
+        finally:
+            tracemalloc.stop()
+    assert late - early < 20_000
+
+
+def test_a_report_keeps_no_tensor_alive():
+    def fail():
+        table = torch.zeros(4)
+        finding_of(torch.index_select, table, 0, BAD)
+        return weakref.ref(table)
+
+    alive = fail()
+    gc.collect()
+    assert alive() is None

@@ -1,0 +1,66 @@
+import pytest
+from support.behaviour import ASSERTS, by_id
+
+from nbcuda import diagnosis
+from nbcuda.report import DeviceAssert, Failure, Report
+
+CRASHED = Report(status="crashed", error=Failure(type="SIGABRT", message="the worker died"))
+
+
+def line(condition, thread=0, head="/pytorch/aten/src/ATen/native/cuda/Loss.cu:250: kernel: "):
+    return f"{head}block: [0,0,0], thread: [{thread},0,0] Assertion `{condition}` failed.\n"
+
+
+def test_repeats_fold_and_outrank_a_crash():
+    lines = ["epoch 1\n", *(line("t >= 0 && t < n_classes", n) for n in range(300))]
+    report = diagnosis.with_stderr(CRASHED, lines)
+    assert report.status == "device_error"
+    assert report.device_asserts == (
+        DeviceAssert(
+            ops=("aten.nll_loss", "aten.cross_entropy"),
+            kernel="kernel",
+            condition="t >= 0 && t < n_classes",
+            location="Loss.cu:250",
+            lines=300,
+        ),
+    )
+
+
+@pytest.mark.parametrize("example", ASSERTS, ids=by_id)
+def test_every_known_condition_is_read_back(example):
+    for condition in example.conditions:
+        kernel = {
+            "": "_assert_async_cuda_kernel",
+            "input[0] != 0": "_assert_async_cuda_kernel",
+        }.get(condition, example.id)
+        printed = line(condition, head=f"Kernel.cu:1: {kernel}: ")
+        (entry,) = diagnosis.with_stderr(CRASHED, [printed]).device_asserts
+        assert entry.condition == condition
+        assert entry.ops, condition
+
+
+@pytest.mark.parametrize(
+    ("head", "location", "kernel"),
+    [
+        ("C:\\w\\cuda\\Indexing.cu:12: ", "Indexing.cu:12", ""),
+        ("a/T.cu:3: void pick(Info<T, I>, int) [with T = float]: ", "T.cu:3", "pick"),
+        ("K.cu:6: lambda [](int)->auto::operator()(int)->auto: ", "K.cu:6", "operator()"),
+        ("unknown:0: unknown: ", "unknown:0", "unknown"),
+    ],
+)
+def test_each_form_of_location(head, location, kernel):
+    (entry,) = diagnosis.with_stderr(CRASHED, [line("mine < size", head=head)]).device_asserts
+    assert (entry.location, entry.kernel, entry.ops) == (location, kernel, ())
+
+
+def test_a_sticky_error_without_assert_lines():
+    said = "what():  CUDA error: an illegal memory access was encountered"
+    report = diagnosis.with_stderr(CRASHED, [said])
+    assert report.status == "device_error"
+    assert said in report.error.message
+
+
+def test_ordinary_output_changes_nothing():
+    assert diagnosis.with_stderr(CRASHED, ["x.c:1: f: Assertion `p' failed.", "Killed"]) == CRASHED
+    clean = Report(status="ok")
+    assert diagnosis.with_stderr(clean, ["last time: device-side assert triggered"]) == clean
