@@ -1,0 +1,56 @@
+# Each target sets up what it needs in .venv, with the Python named here.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+QUICKSTART := examples/notebooks/quickstart.ipynb
+
+.PHONY: demo lab test lint bench test-gpu bench-gpu docs clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python tools/run_notebook.py $(QUICKSTART) build/quickstart.html
+
+lab: $(VENV)/.lab
+	PATH="$(BIN):$$PATH" jupyter lab $(QUICKSTART) $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -rs -m "not gpu" $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/guard_overhead.py
+	$(BIN)/python benchmarks/large_finding.py
+
+docs: $(VENV)/.demo
+	$(BIN)/python tools/list_checks.py docs/checks.md
+
+# GPU machines often have their own torch and no network. Unless .venv is already set up, these
+# two use $(PYTHON) as it is if it has torch, and install nothing.
+AS_IS = $(if $(wildcard $(VENV)/.test),$(BIN)/python,$(shell $(PYTHON) -c "import torch" 2>/dev/null && echo $(PYTHON)))
+GPU_SETUP = $(if $(AS_IS),,$(MAKE) $(VENV)/.test)
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/src" $(or $(AS_IS),$(BIN)/python)
+
+test-gpu:
+	$(GPU_SETUP)
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no CUDA device')"
+	$(GPU_PYTHON) -m pytest -rs -m gpu --as-installed $(ARGS)
+
+bench-gpu:
+	$(GPU_SETUP)
+	$(GPU_PYTHON) benchmarks/gpu_goals.py $(ARGS)
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+# One stamp for each dependency group in pyproject.toml.
+$(VENV)/.demo $(VENV)/.lab $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@
