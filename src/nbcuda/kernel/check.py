@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -27,6 +27,7 @@ class Job:
         inputs: Names to send besides those that the cell is seen to need.
         outputs: Names to bring back after a clean run.
         timeout: Seconds for the cell itself, not counting the start, the copying or `input()`.
+        debug: Keep the worker of a cell that failed, for `Check.debug`.
         output_limit: Bytes of output to show.
     """
 
@@ -34,6 +35,7 @@ class Job:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     timeout: float | None = None
+    debug: bool = False
     output_limit: int
 
 
@@ -45,54 +47,79 @@ class Outcome:
     values: dict[str, object] = field(default_factory=dict)
 
 
-def run_check(shell: InteractiveShell, job: Job, spare: Spare) -> Outcome:
-    """Run a job in a worker and discard the worker. Changes nothing in the notebook.
+class Check:
+    """One job in one worker, which `close` discards. Changes nothing in the notebook."""
 
-    Raises StateError, before anything runs, if the inputs can't be sent.
-    """
-    # An output that the cell changes without naming it, or leaves alone, has to go out as well.
-    kept = [name for name in job.outputs if name in shell.user_ns and not _mentions(job.cell, name)]
-    try:
-        inputs = state.pack_inputs(shell, job.cell, (*job.inputs, *kept))
-        outcome = _in_worker(FrontEnd(shell), job, inputs, spare)
-    except KeyboardInterrupt:
-        return Outcome(endings.interrupted())
-    report = outcome.report
-    report = replace(report, warnings=tuple(dict.fromkeys([*inputs.warnings, *report.warnings])))
-    if report.status == "ok":
-        return Outcome(replace(report, notes=(*report.notes, _kept(job.outputs))), outcome.values)
-    if job.outputs:
-        note = f"{_listed(job.outputs)} did not come back, because the run was not clean"
-        report = replace(report, notes=(*report.notes, note))
-    return Outcome(report)
+    def __init__(self, shell: InteractiveShell, spare: Spare) -> None:
+        self._shell = shell
+        self._front_end = FrontEnd(shell)
+        self._spare = spare
+        self._worker: Worker | None = None
+        self._execution: Execution | None = None
 
+    def run(self, job: Job) -> Outcome:
+        """Raises StateError, before anything runs, if the inputs can't be sent."""
+        try:
+            inputs = self._pack(job)
+            outcome = self._execute(job, inputs)
+        except KeyboardInterrupt:
+            return Outcome(endings.interrupted())
+        report = outcome.report
+        warnings = tuple(dict.fromkeys([*inputs.warnings, *report.warnings]))
+        notes = (*report.notes, *self._notes(job, report))
+        report = replace(report, warnings=warnings, notes=notes)
+        return Outcome(report, outcome.values if report.status == "ok" else {})
 
-def _in_worker(front_end: FrontEnd, job: Job, inputs: state.Parcel, spare: Spare) -> Outcome:
-    assignment = {
-        "count": front_end.execution_count,
-        "cells": front_end.cell_counts(),
-        "config": front_end.display_config(),
-        "outputs": job.outputs,
-        "output_limit": job.output_limit,
-    }
-    # A spare can still die on its way to being ready, of an import that the cell doesn't need.
-    if warm := spare.take():
-        with contextlib.closing(warm):
-            if warm.assign(assignment):
-                return _execute(warm, front_end, job, inputs)
-    with contextlib.closing(spare.start_cold()) as cold:
-        if cold.assign(assignment):
-            return _execute(cold, front_end, job, inputs)
-        report = endings.crashed(cold.child.returncode, cold.early_output)
-        return Outcome(
-            replace(report, notes=("this happened as it started; the cell did not run",))
-        )
+    def debug(self) -> None:
+        """Hand the user the worker's debugger until they quit, if the run has left one."""
+        if self._execution and self._execution.can_debug:
+            self._execution.debug()
 
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            self._spare.discard(worker)
 
-def _execute(worker: Worker, front_end: FrontEnd, job: Job, inputs: state.Parcel) -> Outcome:
-    execution = Execution(worker, front_end, Relay(front_end, job.output_limit), job.cell)
-    report = execution.run(inputs, job.timeout, wants_outputs=bool(job.outputs))
-    return Outcome(report, execution.values)
+    def _pack(self, job: Job) -> state.Parcel:
+        # An output that the cell changes without naming it, or leaves alone, must go out as well.
+        defined = self._shell.user_ns
+        kept = [name for name in job.outputs if name in defined and not _mentions(job.cell, name)]
+        return state.pack_inputs(self._shell, job.cell, (*job.inputs, *kept))
+
+    def _execute(self, job: Job, inputs: state.Parcel) -> Outcome:
+        front_end = self._front_end
+        assignment = {
+            "count": front_end.execution_count,
+            "cells": front_end.cell_counts(),
+            "config": front_end.display_config(),
+            "outputs": job.outputs,
+            "output_limit": job.output_limit,
+            "debug": job.debug and front_end.allows_input,
+        }
+        self._worker = self._spare.take()
+        # A spare can still die on its way to being ready, of an import that the cell doesn't need.
+        if not (self._worker and self._worker.assign(assignment)):
+            self.close()
+            self._worker = cold = self._spare.start_cold()
+            if not cold.assign(assignment):
+                report = endings.crashed(cold.child.returncode, cold.early_output)
+                note = "this happened as it started; the cell did not run"
+                return Outcome(replace(report, notes=(note,)))
+        relay = Relay(front_end, job.output_limit)
+        self._execution = execution = Execution(self._worker, front_end, relay, job.cell)
+        report = execution.run(inputs, job.timeout, wants_outputs=bool(job.outputs))
+        return Outcome(report, execution.values)
+
+    def _notes(self, job: Job, report: Report) -> Iterator[str]:
+        if report.status == "ok":
+            yield _kept(job.outputs)
+            return
+        if job.outputs:
+            yield f"{_listed(job.outputs)} did not come back, because the run was not clean"
+        if job.debug and not self._front_end.allows_input:
+            yield "the debugger was not opened, because this front end takes no input"
+        elif job.debug and not (self._execution and self._execution.can_debug):
+            yield "the debugger was not opened, because no line of your code raised an exception"
 
 
 def _mentions(cell: str, name: str) -> bool:

@@ -30,10 +30,12 @@ class Worker:
 
     Attributes:
         early_output: The last of what it wrote before it was ready, in case it never is.
+        may_hold_gpu: False once it has reported that it never initialised CUDA.
     """
 
     def __init__(self, *, widgets: bool) -> None:
         self.early_output = ""
+        self.may_hold_gpu = True
         with contextlib.ExitStack() as cleanup:
             self.child = cleanup.enter_context(contextlib.closing(Child()))
             self.client = cleanup.enter_context(contextlib.closing(Client(self.child.directory)))

@@ -16,7 +16,7 @@ from nbcuda.kernel.disposable import Worker
 from nbcuda.kernel.frontend import FrontEnd
 from nbcuda.kernel.relay import Relay
 from nbcuda.process import stacks
-from nbcuda.report import Failure, Frame, Report
+from nbcuda.report import Failure, Frame, Report, wording
 
 _POLL_SECONDS = 0.02
 # How long an interrupted cell has to unwind and report, before it is killed.
@@ -30,10 +30,12 @@ class Execution:
 
     Attributes:
         values: The outputs, once they have all arrived.
+        can_debug: The cell has failed, and the worker lives on with its frames.
     """
 
     def __init__(self, worker: Worker, front_end: FrontEnd, relay: Relay, cell: str) -> None:
         self.values: dict[str, object] = {}
+        self.can_debug = False
         self._worker = worker
         self._front_end = front_end
         self._relay = relay
@@ -47,7 +49,7 @@ class Execution:
         self._waited_for_user = 0.0
 
     def run(self, inputs: state.Parcel, timeout: float | None, wants_outputs: bool) -> Report:
-        """Run the cell to whatever end, and leave the worker dead."""
+        """Run the cell to whatever end, and leave the worker dead unless it `can_debug`."""
         child = self._worker.child
         try:
             self._submit(inputs)
@@ -60,18 +62,39 @@ class Execution:
                 report = None
         except KeyboardInterrupt:
             report = self._stop(endings.interrupted)
+        self.can_debug &= self._idle and self._replied
         # A process closes its sockets a moment before it has an exit status.
         returncode = child.wait(2) if report is None else None
-        child.kill()
-        self._drain()
+        self._drain(ended=report is not None and self._idle)
         report = report or endings.crashed(returncode, self._relay.tail, self._last_frames())
         return diagnosis.with_stderr(report, self._relay.stderr_lines)
 
-    def _submit(self, inputs: state.Parcel) -> None:
-        content = {"code": self._cell, "silent": False, "allow_stdin": self._front_end.allows_input}
+    def debug(self) -> None:
+        """Relay the worker's debugger, until the user quits it or interrupts."""
+        self._idle = self._replied = False
+        self._relay.start_afresh()
+        with contextlib.suppress(KeyboardInterrupt):
+            self._request_execution("")
+            if not self._follow(lambda: self._idle and self._replied):
+                ending = endings.crashed(self._worker.child.wait(2), "")
+                self._front_end.write("stderr", f"nbcuda: {wording.headline(ending)}\n")
+        self.can_debug = False
+        self._drain(ended=self._idle)
+
+    def _request_execution(self, code: str) -> None:
+        content = {
+            "code": code,
+            "silent": False,
+            "allow_stdin": self._front_end.allows_input,
+            # Or the request for the debugger would be dropped, as a queued cell is.
+            "stop_on_error": False,
+        }
         self._request = self._worker.client.send(
             "shell", "execute_request", content, self._front_end.request_id
         )
+
+    def _submit(self, inputs: state.Parcel) -> None:
+        self._request_execution(self._cell)
         # If the worker stops reading, its report or its exit status will say why.
         with (
             contextlib.suppress(ConnectionError),
@@ -99,6 +122,7 @@ class Execution:
                 stacks.request(self._worker.child)
                 self._worker.child.interrupt()
                 self._follow(lambda: self._report is not None, _GRACE_SECONDS, stopping=True)
+        self.can_debug = False
         own = self._report
         if own is None:
             return ending(self._last_frames())
@@ -136,6 +160,8 @@ class Execution:
                 self._running = True
             elif "report" in news:
                 self._report = Report.from_json(news["report"])
+                self.can_debug = news.get("can_debug", False)
+                self._worker.may_hold_gpu = news.get("may_hold_gpu", True)
             else:
                 self._receive_outputs(news)
         except (ConnectionError, EOFError):
@@ -175,18 +201,28 @@ class Execution:
             self._read_output()
         asked = time.monotonic()
         answer = self._front_end.ask(request["content"]["prompt"], request["content"]["password"])
+        if self.can_debug:
+            self._relay.start_afresh()
         self._waited_for_user += time.monotonic() - asked
         self._worker.client.send("stdin", "input_reply", {"value": answer})
 
-    def _drain(self) -> None:
-        """Relay what a dead worker left in transit."""
+    def _drain(self, *, ended: bool) -> None:
+        """Kill the worker unless it `can_debug`, and relay what is in transit.
+
+        A cell that has `ended` has sent everything, so its worker's death need not be waited for.
+        """
+        child = self._worker.child
+        if not self.can_debug:
+            child.kill(wait=not ended)
         deadline = time.monotonic() + _GRACE_SECONDS / 2
         while not self._idle and time.monotonic() < deadline:
             if not self._worker.client.wait(_POLL_SECONDS):
                 break
             self._read_output()
-        self._relay.unsent(self._worker.child.directory)
-        self._relay.descriptors(self._worker.child.output.read_to_end())
+        if not self.can_debug:
+            self._relay.unsent(child.directory)
+        output = child.output
+        self._relay.descriptors(output.read_written() if ended else output.read_to_end())
         self._relay.release()
 
     def _is_ours(self, message: Message) -> bool:

@@ -52,7 +52,7 @@ class Relay:
         elif kind in ("display_data", "update_display_data", "execute_result"):
             self._display(message)
         elif kind == "clear_output":
-            self._spent, self._capped = 0, False
+            self.start_afresh()
             self._front_end.show(message)
         elif kind == "error" or kind.startswith("comm_"):
             self._front_end.show(message)
@@ -74,6 +74,10 @@ class Relay:
         """Take what a dead worker had printed but not yet published."""
         for name in ("stdout", "stderr"):
             self._text(name, journal.read(directory, name)[self._received[name] :])
+
+    def start_afresh(self) -> None:
+        """Stop counting what has been shown so far against the limit."""
+        self._spent, self._capped = 0, False
 
     def release(self) -> None:
         """Stop waiting for the end of stderr's last line."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterable
 
 from nbcuda.kernel.disposable import Worker
@@ -29,6 +30,7 @@ class Spare:
         self._conditions: object = None
         self._preloaded: set[str] = set()
         self._may_preload = True
+        self._reaper: threading.Thread | None = None
 
     def warm(self, modules: Iterable[str]) -> None:
         """See that a good spare exists, and that it imports `modules`."""
@@ -42,7 +44,8 @@ class Spare:
             self._worker.preload(new)
 
     def take(self) -> Worker | None:
-        """The spare, which is now the caller's to close, or None if there is no good one."""
+        """The spare, which is now the caller's to discard, or None if there is no good one."""
+        self._finish_reaping()
         self._drop_if_unfit()
         worker, self._worker, self._preloaded = self._worker, None, set()
         return worker
@@ -50,7 +53,22 @@ class Spare:
     def start_cold(self) -> Worker:
         return Worker(widgets=self._widgets)
 
+    def discard(self, worker: Worker) -> None:
+        """Kill a worker. Its memory takes a while to free, which is waited for only on a GPU."""
+        if worker.may_hold_gpu:
+            worker.close()
+            return
+        worker.child.kill(wait=False)
+        self._finish_reaping()
+        self._reaper = threading.Thread(target=worker.close, name="nbcuda-reaper")
+        self._reaper.start()
+
+    def _finish_reaping(self) -> None:
+        if self._reaper:
+            self._reaper.join()
+
     def close(self) -> None:
+        self._finish_reaping()
         worker, self._worker, self._preloaded = self._worker, None, set()
         # A fork of the notebook must leave the notebook's spare alone.
         if worker and os.getpid() == self._owner:

@@ -38,7 +38,7 @@ class Child:
     def __init__(self) -> None:
         self.directory = _private_directory()
         self._process: subprocess.Popen[bytes] | None = None
-        self._killed = False
+        self._reap_by = 0.0
         try:
             self._watchdog = subprocess.Popen(
                 [sys.executable, watchdog.__file__, str(self.directory)],
@@ -122,13 +122,14 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGINT)
 
-    def kill(self) -> None:
-        """Kill the process and all that it started, and wait until its memory is free."""
-        if self._process and not self._killed:
+    def kill(self, *, wait: bool = True) -> None:
+        """Kill the process and all that it started, and `wait` until its memory is free."""
+        if self._process and not self._reap_by:
             watchdog.kill_tree(self.pid)
-            self._killed = True
             # A process that is stuck in the GPU's driver cannot be reaped at all.
-            self.wait(30)
+            self._reap_by = time.monotonic() + 30
+        if self._process and wait:
+            self.wait(self._reap_by - time.monotonic())
 
     def close(self) -> None:
         """Kill the process and leave nothing behind. Output that was not read is dropped."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 import os
 import queue
+import select
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -20,6 +22,8 @@ class Output:
     def __init__(self, pipes: dict[str, IO[bytes]]) -> None:
         self._chunks: queue.Queue[tuple[str, str | None]] = queue.Queue(_BACKLOG_CHUNKS)
         self._open = set(pipes)
+        self._pipes = pipes
+        self._in_hand: set[str] = set()
         # Threads, because Windows cannot poll a pipe.
         for name, pipe in pipes.items():
             threading.Thread(
@@ -38,6 +42,17 @@ class Output:
             yield from self._next(remaining)
         yield from self.read()
 
+    def read_written(self, patience: float = 0.5) -> Iterator[tuple[str, str]]:
+        """All that the child has written so far, without waiting for it to close its pipes."""
+        deadline = time.monotonic() + patience
+        # Text is in a pipe, then in a pump's hands, then in the queue, so look in that order.
+        while any(map(self._holds_text, tuple(self._open))) and time.monotonic() < deadline:
+            yield from self._next(0.001)
+        yield from self.read()
+
+    def _holds_text(self, name: str) -> bool:
+        return _may_be_readable(self._pipes[name], 0) or name in self._in_hand
+
     def _next(self, timeout: float) -> Iterator[tuple[str, str]]:
         try:
             name, text = self._chunks.get(timeout=timeout)
@@ -51,7 +66,23 @@ class Output:
     def _pump(self, name: str, pipe: IO[bytes]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with pipe:
-            while data := os.read(pipe.fileno(), _CHUNK_BYTES):
+            while _may_be_readable(pipe, None):
+                self._in_hand.add(name)
+                if not (data := os.read(pipe.fileno(), _CHUNK_BYTES)):
+                    break
                 self._chunks.put((name, decoder.decode(data)))
+                self._in_hand.discard(name)
         self._chunks.put((name, decoder.decode(b"", final=True)))
         self._chunks.put((name, None))
+
+
+def _may_be_readable(pipe: IO[bytes], milliseconds: int | None) -> bool:
+    """False only if the pipe is known to be open and empty."""
+    if sys.platform == "win32":
+        return True
+    poll = select.poll()
+    try:
+        poll.register(pipe, select.POLLIN)
+    except ValueError:  # its pump has just closed it
+        return True
+    return bool(poll.poll(milliseconds))

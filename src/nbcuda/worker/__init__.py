@@ -10,4 +10,5 @@ The cell and its outputs travel as ordinary Jupyter messages. The rest goes over
                                   <-  running
                                   <-  report
                                   <-  outputs, then their bytes; or report again, if they can't move
+    execute_request               ->  (if the report said `can_debug`: opens the debugger)
 """

@@ -73,6 +73,10 @@ def _warm_up() -> None:
 
     if torch.version.cuda:
         scan.warm_up()
+    # The first guard of a process looks up every operator, and the next one need not.
+    guard = checking.Guard()
+    guard.start()
+    guard.stop()
 
 
 def _preload(modules: Iterable[str]) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from traitlets.config import Config
 from nbcuda.process import Channel
 from nbcuda.process.journal import Journal
 from nbcuda.report import Failure, Report
+from nbcuda.worker.debugger import PostMortem
 from nbcuda.worker.shell import WorkerShell
 from nbcuda.worker.stream import Stream
 
@@ -31,6 +34,7 @@ class WorkerKernel(IPythonKernel):
 
     shell_class = Type(WorkerShell)
     shell: WorkerShell
+    _post_mortem: PostMortem | None = None
 
     def accept(self, job: dict[str, Any], channel: Channel, directory: Path) -> None:
         self._job = job
@@ -46,6 +50,10 @@ class WorkerKernel(IPythonKernel):
         allow_stdin: bool = False,
     ) -> dict[str, Any]:
         reply = {"status": "ok", "execution_count": self._job["count"], "payload": []}
+        if self._post_mortem:
+            with self._taking_input(allow_stdin):
+                self._post_mortem.interact()
+            return reply
         try:
             from nbcuda.worker.watch import Watch
 
@@ -58,7 +66,9 @@ class WorkerKernel(IPythonKernel):
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
             report = watch.report()
             report = replace(report, warnings=(*differences, *report.warnings))
-            self._channel.send(report=report.to_json())
+            if self._job["debug"] and report.status != "interrupted":
+                self._post_mortem = PostMortem.of(watch.culprit)
+            self._send_report(report)
             if report.status == "ok" and self._job["outputs"]:
                 self._send_outputs(report)
         except BaseException as error:
@@ -67,6 +77,22 @@ class WorkerKernel(IPythonKernel):
             # The notebook may be in the middle of sending the inputs.
             self._channel.close()
         return reply
+
+    def _send_report(self, report: Report) -> None:
+        import torch
+
+        can_debug = self._post_mortem is not None
+        # A line typed in the debugger may yet initialise CUDA.
+        may_hold_gpu = torch.cuda.is_initialized() or (can_debug and bool(torch.version.cuda))
+        self._channel.send(report=report.to_json(), can_debug=can_debug, may_hold_gpu=may_hold_gpu)
+
+    @contextlib.contextmanager
+    def _taking_input(self, allowed: bool) -> Iterator[None]:
+        self._forward_input(allowed)
+        try:
+            yield
+        finally:
+            self._restore_input()
 
     def _restore(self, cell: str) -> tuple[str, ...]:
         from nbcuda import state

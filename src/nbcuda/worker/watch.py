@@ -22,6 +22,7 @@ class Watch:
         self._label = f"Cell In[{shell.execution_count}]"
         self._guard = Guard()
         self._warnings: list[str] = []
+        self._thread_violation: BaseException | None = None
 
     def __enter__(self) -> Watch:
         self._shell.errors.clear()
@@ -42,10 +43,18 @@ class Watch:
                 f"the check ended with {threads} still running; join a thread to check all its work"
             )
 
-    def report(self) -> Report:
+    @property
+    def culprit(self) -> BaseException | None:
+        """The exception to debug: the one behind the report's first finding, or its error."""
+        return self._thread_violation or self._error()
+
+    def _error(self) -> BaseException | None:
         errors = self._shell.errors
         violations = (error for error in errors if self._guard.finding_in(error))
-        error = next(violations, errors[-1] if errors else None)
+        return next(violations, errors[-1] if errors else None)
+
+    def report(self) -> Report:
+        error = self._error()
         report = self._guard.report(error)
         if isinstance(error, SyntaxError) and report.error and not report.error.frames:
             failure = replace(report.error, message=error.msg, frames=self._syntax_frames(error))
@@ -59,8 +68,9 @@ class Watch:
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         error = failure.exc_value
-        # The guard has already put a violation in the report.
-        if not (self._guard.finding_in(error) or isinstance(error, SystemExit)):
+        if self._guard.finding_in(error):  # the guard has already put it in the report
+            self._thread_violation = self._thread_violation or error
+        elif not isinstance(error, SystemExit):
             name = failure.exc_type.__name__
             self._warnings.append(f"a thread ended with {name}, so its later calls went unchecked")
             self._excepthook(failure)

@@ -1,0 +1,154 @@
+"""The ``%%cudacheck`` magic."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+
+from IPython.core import magic_arguments
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+from IPython.core.magic import Magics, cell_magic, magics_class
+from traitlets import Bool, Int, observe
+
+from nbcuda import state, views
+from nbcuda.kernel import Check, Job, Outcome, Spare
+from nbcuda.magics import flags
+from nbcuda.report import Failure, Report, remember, wording
+
+
+class CheckFailed(Exception):
+    """Stops Run All at a cell whose report is not ``ok``."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+@magics_class
+class CudaCheck(Magics):
+    """Runs cells under nbcuda's checks, in a kernel that is then thrown away."""
+
+    spare = Bool(True, help="Keep a kernel warm for the next check. It holds no GPU memory.").tag(
+        config=True
+    )
+    output_limit = Int(
+        2_000_000, min=0, help="How many bytes of a checked cell's output to show."
+    ).tag(config=True)
+
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._spare = Spare(widgets=hasattr(shell, "kernel"))
+        super().__init__(shell)
+
+    def start(self) -> None:
+        self.shell.events.register("post_run_cell", self._after_cell)
+        atexit.register(self._spare.close)
+        self._warm()
+
+    def stop(self) -> None:
+        self.shell.events.unregister("post_run_cell", self._after_cell)
+        atexit.unregister(self._spare.close)
+        self._spare.close()
+
+    @magic_arguments.magic_arguments()
+    @magic_arguments.argument(
+        "-i",
+        dest="inputs",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="Also send these variables, separated by commas. Those the cell names go anyway.",
+    )
+    @magic_arguments.argument(
+        "-o",
+        dest="outputs",
+        action="append",
+        default=[],
+        metavar="NAMES",
+        help="Bring these variables back to the notebook after a clean run.",
+    )
+    @magic_arguments.argument(
+        "--timeout", metavar="SECONDS", help="Stop the cell when it has run for this long."
+    )
+    @magic_arguments.argument(
+        "--no-raise-error",
+        dest="raise_error",
+        action="store_false",
+        help="Let Run All go on whatever the report says.",
+    )
+    @magic_arguments.argument(
+        "--debug", action="store_true", help="If the cell fails, open the debugger at that line."
+    )
+    @cell_magic
+    def cudacheck(self, line: str, cell: str) -> None:
+        """Run the cell in a disposable kernel, checking each index before it reaches the GPU.
+
+        The notebook's variables and CUDA context stay as they are, but files that the cell writes
+        are real. `nbcuda.last_report()` returns the report.
+        """
+        with contextlib.closing(Check(self.shell, self._spare)) as check:
+            outcome, raise_error = self._run(check, line, cell)
+            remember(outcome.report)
+            self.shell.push(outcome.values)
+            views.show(outcome.report)
+            check.debug()
+        self._warm()
+        if raise_error and outcome.report.status != "ok":
+            raise CheckFailed(wording.headline(outcome.report))
+
+    def _run(self, check: Check, line: str, cell: str) -> tuple[Outcome, bool]:
+        try:
+            job, raise_error = self._parse(line, cell)
+            return check.run(job), raise_error
+        except BaseException as error:
+            refusal = UsageError(str(error)) if isinstance(error, state.StateError) else error
+            _remember_refusal(refusal)
+            if refusal is error:
+                raise
+            raise refusal from None
+
+    def _parse(self, line: str, cell: str) -> tuple[Job, bool]:
+        arguments = flags.parse("%%cudacheck", self.cudacheck.parser, line)
+        if not cell.strip():
+            raise UsageError("the cell is empty; put the code to check below the %%cudacheck line")
+        if cell.lstrip().startswith("%%cudacheck"):
+            raise UsageError("the cell starts with %%cudacheck twice; remove one")
+        job = Job(
+            cell=cell,
+            inputs=flags.names("-i", arguments.inputs),
+            outputs=flags.names("-o", arguments.outputs),
+            timeout=None if arguments.timeout is None else flags.seconds(arguments.timeout),
+            debug=arguments.debug,
+            output_limit=self.output_limit,
+        )
+        for name in job.outputs:
+            if not flags.could_hold(self.shell, cell, name):
+                raise UsageError(f"-o: neither the cell nor the notebook defines `{name}`")
+        return job, arguments.raise_error
+
+    def _after_cell(self, result: ExecutionResult | None) -> None:
+        # IPython refuses a magic with no body before calling it.
+        if result and isinstance(result.error_in_exec, UsageError):
+            source = result.info.raw_cell if result.info else None
+            if source and source.lstrip().startswith("%%cudacheck"):
+                _remember_refusal(result.error_in_exec)
+        self._warm()
+
+    def _warm(self) -> None:
+        # A check's own worker has no use for a spare.
+        if self.spare and not getattr(self.shell, "disposable", False):
+            # If no process can be started now, the next check will try again and say why.
+            with contextlib.suppress(OSError):
+                self._spare.warm(state.modules_to_preload(self.shell))
+
+    @observe("spare")
+    def _spare_changed(self, change: object) -> None:
+        if not self.spare:
+            self._spare.close()
+
+
+def _remember_refusal(error: BaseException) -> None:
+    """Replace the last report, which would otherwise pass for this check's."""
+    failure = Failure(type=type(error).__name__, message=str(error))
+    remember(Report(status="error", error=failure, notes=("the cell was not checked",)))
