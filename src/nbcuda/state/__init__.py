@@ -3,18 +3,30 @@
 Nothing here imports torch or NumPy before the notebook has, or initialises CUDA.
 """
 
-from nbcuda.state.errors import StateError
-from nbcuda.state.inputs import pack_inputs, unpack_inputs
+from nbcuda.state.arrival import unpack_inputs
+from nbcuda.state.cpu import redirect_to_cpu
+from nbcuda.state.errors import ContextLost, StateError
+from nbcuda.state.gpu import context_is_dead, memory_problem
+from nbcuda.state.inputs import pack_inputs
 from nbcuda.state.modules import modules_to_preload
 from nbcuda.state.outputs import pack_outputs, unpack_outputs
 from nbcuda.state.parcel import Parcel
+from nbcuda.state.replay import CellLog, Replay, ReplayCell, plan_replay
 
 __all__ = [
+    "CellLog",
+    "ContextLost",
     "Parcel",
+    "Replay",
+    "ReplayCell",
     "StateError",
+    "context_is_dead",
+    "memory_problem",
     "modules_to_preload",
     "pack_inputs",
     "pack_outputs",
+    "plan_replay",
+    "redirect_to_cpu",
     "unpack_inputs",
     "unpack_outputs",
 ]

@@ -2,11 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 
 class StateError(Exception):
     """A variable could not be copied. The message names it, the cause and the way out."""
+
+
+class ContextLost(StateError):
+    """The cell needs tensors that went down with the notebook's CUDA context."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(tuple(names))
+        self.names = tuple(names)
+
+    def __str__(self) -> str:
+        return (
+            "an earlier CUDA error has ended this notebook's CUDA context, so the GPU tensors in "
+            f"{listed(self.names)} can no longer be read; use `%%cudacheck --replay` to rebuild "
+            "them from the cells that made them"
+        )
+
+
+def listed(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 class Unmovable(Exception):

@@ -3,54 +3,75 @@
 from __future__ import annotations
 
 import ast
-import socket
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING
 
 from nbcuda.state import loading, modules, notebook, patches
-from nbcuda.state.errors import Placeholder, StateError, summarize
+from nbcuda.state.arrival import Preamble, apply_patch
+from nbcuda.state.errors import ContextLost, StateError, summarize
+from nbcuda.state.footprints import Footprints
+from nbcuda.state.gpu import context_is_dead
 from nbcuda.state.names import WORD, Usage, cell_usage, parse
 from nbcuda.state.packer import Packer, cannot_copy
-from nbcuda.state.parcel import Delivery, Parcel, Step
+from nbcuda.state.parcel import Parcel, Step
 from nbcuda.state.set_order import order_warnings
-from nbcuda.state.settings import Surroundings, apply_settings, capture_settings
+from nbcuda.state.settings import Surroundings, capture_settings
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-
-@dataclass(frozen=True)
-class _Preamble:
-    surroundings: Surroundings
-    settings: dict[str, bytes]
-    cells: notebook.Cells
-    compiler_flags: int
-    identifiers: set[str]
-    left_behind: dict[str, str]
-    """Variables that get a placeholder, with its message."""
-    string_hash: int
-    order_warnings: list[str]
-    """These apply only if the worker hashes strings differently."""
+    from nbcuda.state.replay import Replay
 
 
-def pack_inputs(shell: InteractiveShell, cell: str, include: Sequence[str] = ()) -> Parcel:
-    """Pack the variables that `cell` can reach, those in `include`, and the process's state."""
+def pack_inputs(
+    shell: InteractiveShell,
+    cell: str,
+    include: Sequence[str] = (),
+    *,
+    replay: Replay | None = None,
+    device: str = "auto",
+) -> Parcel:
+    """Pack the variables that `cell` can reach, those in `include`, and the process's state.
+
+    What `replay` rebuilds is left out. With the device "cpu", nothing arrives on a GPU.
+    """
     for name in include:
         if name not in shell.user_ns:
             raise StateError(f"-i names `{name}`, which is not defined in the notebook")
     settings = capture_settings()
+    dead = context_is_dead()
+    lost = _lost_variables(shell, cell, include, replay) if dead else None
+    if dead:
+        from nbcuda.state.torch_settings import cuda_seed_only
+
+        settings |= cuda_seed_only(sys.modules["torch"])
     tree = parse(notebook.to_python(shell, cell))
     refused: dict[str, str] = {}
     while True:
-        collector = _Collector(shell, tree, include, refused)
+        packer = Packer(shell, to_worker=True)
+        packer.context_dead, packer.to_cpu = dead, device == "cpu"
         try:
-            return collector.collect(settings)
+            parcel = _Collector(packer, tree, include, refused, replay, lost).collect(settings)
+            break
         except _Refused as error:  # The pickle is broken off midway, so start again without it.
             refused[error.name] = error.what
+    if replay is not None and device != "cpu":
+        parcel.gpu_bytes = dict(Counter(parcel.gpu_bytes) + Counter(replay.gpu_bytes))
+    return parcel
+
+
+def _lost_variables(
+    shell: InteractiveShell, cell: str, include: Sequence[str], replay: Replay | None
+) -> Callable[[str], bool]:
+    """Tells which variables went down with the context. Raises if the cell cannot do without."""
+    footprints = Footprints(shell)
+    needed = set(footprints.needed_by(cell, include)).difference(replay.names if replay else ())
+    if lost := sorted(name for name in needed if footprints[name].on_gpu):
+        raise ContextLost(lost)
+    return lambda name: bool(footprints[name].on_gpu)
 
 
 class _Refused(Exception):
@@ -63,15 +84,19 @@ class _Collector:
 
     def __init__(
         self,
-        shell: InteractiveShell,
+        packer: Packer,
         tree: ast.Module,
         include: Sequence[str],
         refused: dict[str, str],
+        replay: Replay | None,
+        is_lost: Callable[[str], bool] | None,
     ) -> None:
+        shell = packer.shell
+        self._replay, self._is_lost = replay, is_lost
         self._shell, self._tree, self._include, self._refused = shell, tree, include, refused
         self._cell = cell_usage(tree)
         self._cells = notebook.Cells.of(shell)
-        self._packer = Packer(shell, to_worker=True)
+        self._packer = packer
         self._required = deque([*include, *sorted(self._cell.reads)])
         self._optional: deque[str] = deque()
         self._done: set[str] = set()
@@ -81,6 +106,8 @@ class _Collector:
         self._want(self._cell, required=False)
 
     def collect(self, settings: dict[str, bytes]) -> Parcel:
+        if self._replay is not None:
+            self._make_way_for(self._replay)
         self._drain(self._required, required=True)
         variables = {name: self._shell.user_ns[name] for name in self._done}
         unordered = order_warnings(self._tree, self._packer.functions, variables)
@@ -92,8 +119,11 @@ class _Collector:
                 break
         if self._computed:
             self._leave_the_rest_behind()
-        preamble = _Preamble(
-            Surroundings.capture(),
+        surroundings = Surroundings.capture()
+        if self._packer.to_cpu:
+            surroundings.environ["CUDA_VISIBLE_DEVICES"] = ""
+        preamble = Preamble(
+            surroundings,
             settings,
             self._cells,
             self._shell.compile.flags,
@@ -101,8 +131,20 @@ class _Collector:
             self._left_behind,
             hash(__name__),
             unordered,
+            self._replay,
         )
         return self._packer.parcel(preamble)
+
+    def _make_way_for(self, replay: Replay) -> None:
+        """Pack first what the replay starts from. The rest may refer to what it rebuilds."""
+        self._done.update(replay.names, replay.given)
+        for name in replay.given:
+            self._pack_variable(name, required=True)
+        for name in replay.names:
+            if issubclass(type(value := self._shell.user_ns[name]), type):
+                self._packer.rebuilt_classes[id(value)] = name
+        for usage in replay.usages:
+            self._want(usage, required=True)
 
     def _want(self, usage: Usage, required: bool) -> None:
         self._identifiers |= usage.identifiers
@@ -129,6 +171,9 @@ class _Collector:
     def _pack_variable(self, name: str, required: bool) -> None:
         value = self._shell.user_ns[name]
         unmovable = self._packer.unmovable
+        if self._is_lost and self._is_lost(name):
+            self._left_behind[name] = f"{ContextLost([name])}, with `-i {name}`"
+            return
         if what := self._refused.get(name):
             self._left_behind[name] = cannot_copy(name, what)
         else:
@@ -163,7 +208,7 @@ class _Collector:
 
     def _patches(self) -> Iterator[loading.Call]:
         for patch in patches.find_patches(self._shell.user_global_ns, self._cells.sources()):
-            yield _patch, patch
+            yield apply_patch, patch
         if "get_ipython" in self._identifiers:
             for kind, name, magic in notebook.added_magics(self._shell, self._identifiers):
                 is_method = isinstance(magic, MethodType) and hasattr(magic.__self__, "magics")
@@ -179,7 +224,7 @@ class _Collector:
         submodules = list(modules.submodules_named(reached, self._identifiers))
         yield len, (submodules,)  # Loading the argument imports them.
         for module in modules.own_modules(reached | {m.__name__ for m in submodules}):
-            yield from ((_patch, patch) for patch in patches.module_data(module))
+            yield from ((apply_patch, patch) for patch in patches.module_data(module))
             if modules.is_stale(module):
                 self._packer.warnings.append(
                     f"`{module.__name__}` has changed on disk since the notebook imported it, and "
@@ -207,58 +252,3 @@ def _imported_by(tree: ast.Module) -> set[str]:
         elif isinstance(node, ast.ImportFrom) and node.module:
             names.add(node.module)
     return names
-
-
-def _patch(owner: object, name: str, value: object) -> None:
-    if type(value) is not Placeholder:  # The library's own value is more use than none.
-        setattr(owner, name, value)
-
-
-def unpack_inputs(shell: InteractiveShell, connection: socket.socket) -> tuple[str, ...]:
-    """Receive what `pack_inputs` packed, and make this process like the notebook.
-
-    Returns the warnings that only this side can know about.
-    """
-    delivery = Delivery(connection)
-    preamble: _Preamble = delivery.manifest.preamble
-    preamble.surroundings.apply()
-    preamble.cells.install(shell)
-    shell.compile.flags = preamble.compiler_flags
-    shell.user_ns.update({name: Placeholder(why) for name, why in preamble.left_behind.items()})
-    loader = loading.Loader(shell, delivery)
-    with loader.active():
-        _load_variables(loader, delivery.manifest.steps)
-        for function, args in loader.deferred:
-            try:
-                function(*args)
-            except Exception as error:
-                loader.warnings.append(
-                    f"a change that the notebook made to a library could not be repeated "
-                    f"({summarize(error)}); make it inside the checked cell"
-                )
-    if hash(__name__) != preamble.string_hash:
-        loader.warnings += preamble.order_warnings
-    loader.warnings += apply_settings(preamble.settings, preamble.identifiers)
-    return tuple(dict.fromkeys(loader.warnings))
-
-
-def _load_variables(loader: loading.Loader, steps: Sequence[Step]) -> None:
-    namespace = loader.shell.user_ns
-    for index, step in enumerate(steps):
-        try:
-            value = loader.load_step()
-        except Exception as error:
-            subject = f"`{step.name}`" if step.name else "the notebook's changes to its modules"
-            message = (
-                f"{subject} could not be rebuilt in the checking kernel ({summarize(error)}); "
-                "create it inside the checked cell"
-            )
-            if step.required:
-                raise StateError(message) from error
-            if not step.name:
-                loader.warnings.append(message)
-            # The rest of the pickle may refer to what failed. The cell may need none of it.
-            namespace.update({s.name: Placeholder(message) for s in steps[index:] if s.name})
-            return
-        if step.name:
-            namespace[step.name] = value

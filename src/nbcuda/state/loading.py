@@ -65,6 +65,10 @@ def current_shell() -> InteractiveShell:
     return current().shell
 
 
+def variable(name: str) -> object:
+    return current_shell().user_ns[name]
+
+
 # Classes and placeholders carry a ticket to the worker. One that comes back is exchanged for
 # the notebook's original, so that `isinstance` holds and the original is left untouched.
 _numbers = itertools.count()

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbcuda.state import cpu
+
 CHUNK = 16 * 2**20
 
 _HUGE = 4 * 2**20
@@ -67,13 +69,17 @@ class Block:
     variable: str
     nbytes: int = 0
     is_storage: bool = False
+    was_on_gpu: bool = False
 
     def receive(self, fill: Callable[[memoryview], None]) -> Any:
         """Allocate the block, as a torch storage or else an array of bytes, and fill it."""
         if self.is_storage:
             from nbcuda.state.tensors import receive_storage
 
-            return receive_storage(self.nbytes, self.device, fill)
+            storage = receive_storage(self.nbytes, self.device, fill)
+            if self.device == "cpu" and not self.was_on_gpu:
+                cpu.note_host_memory(storage)
+            return storage
         import numpy as np
 
         array = np.empty(self.nbytes, np.uint8)

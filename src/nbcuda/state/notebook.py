@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import linecache
 import re
+import sys
+import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +45,7 @@ class Cells:
 
     @classmethod
     def of(cls, shell: InteractiveShell) -> Cells:
-        numbers = dict(getattr(shell.compile, "_filename_map", {}))
+        numbers = dict(getattr(shell.compile, "_filename_map", None) or _ipython7_numbers(shell))
         entries = {name: linecache.cache[name] for name in numbers if name in linecache.cache}
         return cls({**_ipython7_cache(), **entries}, numbers)
 
@@ -64,6 +66,35 @@ class Cells:
 
 def _ipython7_cache() -> dict[str, Any]:
     return getattr(linecache, "_ipython_cache", {})
+
+
+def _ipython7_numbers(shell: InteractiveShell) -> dict[str, int]:
+    """IPython 7 does not record which cell a file is, so match the files' text to the history."""
+    parsed = getattr(shell.history_manager, "input_hist_parsed", [])
+    counts = {source.strip(): count for count, source in enumerate(parsed)}
+    texts = {name: "".join(entry[2]).strip() for name, entry in _ipython7_cache().items()}
+    return {name: counts[text] for name, text in texts.items() if text in counts}
+
+
+def history(shell: InteractiveShell) -> dict[int, str]:
+    """The source of each cell so far, by its execution count."""
+    sources = getattr(shell.history_manager, "input_hist_raw", [])
+    return {count: source for count, source in enumerate(sources) if source}
+
+
+def failed_counts(shell: InteractiveShell) -> set[int]:
+    """The cells known to have failed. Before version 9, IPython remembers only the latest."""
+    failed = set(getattr(shell.history_manager, "exceptions", ()))
+    if (last := shell.last_execution_result) is not None and not last.success:
+        failed.add(last.execution_count)
+    numbers = Cells.of(shell).numbers
+    frames = traceback.walk_tb(getattr(sys, "last_traceback", None))
+    files = [frame.f_code.co_filename for frame, _ in frames]
+    return failed.union([numbers[file] for file in files if file in numbers][:1])
+
+
+def first_directory(shell: InteractiveShell) -> str | None:
+    return getattr(shell, "starting_dir", None)
 
 
 def added_magics(shell: InteractiveShell, words: set[str]) -> list[tuple[str, str, Any]]:

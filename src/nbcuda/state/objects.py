@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import sys
@@ -30,6 +31,12 @@ _LIVE = {
     "torch.utils.data.dataloader._BaseDataLoaderIter": "a running DataLoader iterator",
     "nbcuda.state.errors.Placeholder": "an object that stayed in the notebook",
 }
+
+
+@functools.lru_cache(maxsize=1024)
+def is_live(cls: type) -> bool:
+    """Whether instances belong to their process, and are never copied."""
+    return any(f"{base.__module__}.{base.__qualname__}" in _LIVE for base in cls.__mro__)
 
 
 def _refuse(type_name: str, what: str) -> None:

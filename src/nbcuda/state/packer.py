@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
     from IPython.core.interactiveshell import InteractiveShell
 
-_REDUCER_MODULES = {"numpy": ["arrays"], "torch": ["tensors", "torch_objects", "libraries"]}
+_REDUCER_MODULES = {
+    "numpy": ["arrays"],
+    "torch": ["tensors", "torch_objects", "libraries", "cpu.arrivals"],
+}
 
 
 def cannot_copy(name: str, what: str, *, buried: bool = False) -> str:
@@ -45,6 +48,11 @@ class Packer(cloudpickle.Pickler):
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.append)
         self.shell = shell
         self.to_worker = to_worker
+        self.context_dead = False
+        self.to_cpu = False
+        """Whether what is on a GPU is to arrive on the CPU."""
+        self.rebuilt_classes: dict[int, str] = {}
+        """The names of the classes that a replay defines, by their id."""
         self.steps: list[Step] = []
         self.unmovable: dict[int, str] = {}
         """What each object that became a placeholder is, by its id."""
@@ -84,7 +92,7 @@ class Packer(cloudpickle.Pickler):
         buffers = [self._stream.getbuffer(), *(buffer.raw() for buffer in self._buffers)]
         self.clear_memo()  # Let go of the user's objects now, not at the next collection.
         regions, self._regions, self._value = self._regions, [], None
-        return Parcel(preamble, self.steps, buffers, regions, self.warnings)
+        return Parcel(preamble, self.steps, buffers, regions, self.warnings, to_cpu=self.to_cpu)
 
     def defer(self, function: Callable[..., object], *args: object) -> None:
         """Have the other side make a call once every object is complete."""
@@ -121,6 +129,8 @@ class Packer(cloudpickle.Pickler):
         cls = type(obj)
         if not self.to_worker and (ticket := loading.ticket_of(obj)) is not None:
             return loading.redeem, (ticket,)
+        if id(obj) in self.rebuilt_classes:
+            return loading.variable, (self.rebuilt_classes[id(obj)],)
         if issubclass(cls, type):
             return definitions.reduce_class(self, obj, super().reducer_override(obj))
         if cls not in self._types:

@@ -50,8 +50,17 @@ class Parcel:
         buffers: Sequence[memoryview],
         regions: Sequence[Region],
         warnings: Sequence[str] = (),
+        *,
+        to_cpu: bool = False,
     ) -> None:
         layout, self._pieces = lay_out(regions)
+        self.gpu_bytes: dict[str, int] = {}
+        """How much the other side will allocate on each device."""
+        for block in layout.blocks:
+            if block.device != "cpu" and to_cpu:
+                block.device, block.was_on_gpu = "cpu", True
+            elif block.device != "cpu":
+                self.gpu_bytes[block.device] = self.gpu_bytes.get(block.device, 0) + block.nbytes
         sizes = [buffer.nbytes for buffer in buffers]
         self._manifest = pickle.dumps(Manifest(preamble, steps, sizes, layout))
         self._buffers = buffers
@@ -92,8 +101,8 @@ class Parcel:
             except RuntimeError as error:
                 raise StateError(
                     f"`{region.variable}` cannot be read from {region.device} "
-                    f"({summarize(error)}); after a CUDA error, restart the kernel and rerun "
-                    "the cells that create it"
+                    f"({summarize(error)}); after a CUDA error, `%%cudacheck --replay` "
+                    "rebuilds it"
                 ) from error
 
 

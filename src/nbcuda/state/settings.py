@@ -9,7 +9,7 @@ import pickle
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -31,11 +31,7 @@ class Surroundings:
 
     @classmethod
     def capture(cls) -> Surroundings:
-        try:
-            directory = os.getcwd()
-        except FileNotFoundError:
-            directory = None
-        return cls(directory, list(sys.path), dict(os.environ))
+        return cls(_directory(), list(sys.path), dict(os.environ))
 
     def apply(self) -> None:
         if self.directory is not None:
@@ -176,11 +172,11 @@ def _settings(with_torch: bool) -> tuple[Setting, ...]:
     return *_GENERAL, *TORCH_SETTINGS, *_RANDOM
 
 
-def capture_settings() -> dict[str, bytes]:
+def capture_settings(names: Container[str] | None = None) -> dict[str, bytes]:
     """Each is pickled apart, so that the worker need not import a library the cell never uses."""
     captured = {}
     for setting in _settings("torch" in sys.modules):
-        if module := sys.modules.get(setting.module):
+        if (names is None or setting.name in names) and (module := sys.modules.get(setting.module)):
             with suppress(Exception):  # This version of the library has no such setting.
                 captured[setting.name] = cloudpickle.dumps(setting.read(module))
     return captured
@@ -201,3 +197,35 @@ def apply_settings(captured: dict[str, bytes], identifiers: set[str]) -> list[st
                     "set it inside the checked cell"
                 )
     return problems
+
+
+_RANDOM_STATES = {f"{owner}'s random state" for owner in ("Python", "NumPy", "torch", "CUDA")}
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The directory and random state with which a cell started."""
+
+    directory: str | None
+    random: dict[str, bytes]
+
+    @classmethod
+    def capture(cls, previous: Moment | None) -> Moment:
+        """Most cells draw nothing, so what is unchanged is shared with `previous`."""
+        known = previous.random if previous else {}
+        states = capture_settings(_RANDOM_STATES)
+        return cls(
+            _directory(), {k: known[k] if known.get(k) == v else v for k, v in states.items()}
+        )
+
+    def restore(self) -> None:
+        if self.directory is not None and os.path.isdir(self.directory):
+            os.chdir(self.directory)
+        apply_settings(self.random, {"torch", "numpy"})
+
+
+def _directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None

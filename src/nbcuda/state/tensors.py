@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from nbcuda.state import loading
-from nbcuda.state.errors import StateError
+from nbcuda.state.errors import StateError, Unmovable
 from nbcuda.state.memory import CHUNK, host_view, prefer_huge_pages
 from nbcuda.state.reducers import Reduction, call, reduces, set_attributes
 
 if TYPE_CHECKING:
+    from nbcuda.state.footprints import Footprint
     from nbcuda.state.packer import Packer
 
 _STOCK_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
@@ -57,8 +58,37 @@ def receive_storage(
     return storage
 
 
+def note_memory(obj: Any, footprint: Footprint) -> list[object]:
+    """Add a tensor's or a storage's memory, by its metadata alone. Returns what else it holds."""
+    with torch._C.DisableTorchFunction():
+        is_tensor = isinstance(obj, torch.Tensor)
+        try:
+            storage = obj.untyped_storage() if is_tensor else obj
+            address, nbytes = storage.data_ptr(), storage.nbytes()
+        except RuntimeError:  # Sparse tensors and wrapper subclasses have no storage to show.
+            address, nbytes = 0, 0 if obj.is_sparse else obj.numel() * obj.element_size()
+        key = (str(obj.device), address or id(obj))
+        footprint.mutable.add(key)
+        if _is_on_gpu(obj):
+            footprint.on_gpu[key] = (str(obj.device), nbytes)
+        if not is_tensor:
+            return []
+        footprint.requires_grad |= obj.requires_grad
+        return [obj.grad if obj.is_leaf else None, obj._base, obj._backward_hooks]
+
+
+def _is_on_gpu(obj: Any) -> bool:
+    return obj.device.type not in ("cpu", "meta")
+
+
+def _refuse_if_lost(packer: Packer, obj: Any) -> None:
+    if packer.context_dead and _is_on_gpu(obj):
+        raise Unmovable("a tensor of the notebook's dead CUDA context")
+
+
 @reduces("torch.storage.UntypedStorage")
 def _reduce_storage(packer: Packer, storage: torch.UntypedStorage) -> Reduction:
+    _refuse_if_lost(packer, storage)
     nbytes = storage.nbytes()
     if storage.device.type == "meta":
         return call, (torch.UntypedStorage, (nbytes,), {"device": "meta"})
@@ -79,6 +109,7 @@ def _reduce_typed_storage(packer: Packer, storage: Any) -> Reduction:
 
 @reduces("torch.Tensor")
 def _reduce_tensor(packer: Packer, tensor: torch.Tensor) -> Reduction:
+    _refuse_if_lost(packer, tensor)
     cls = type(tensor)
     if cls.__reduce_ex__ not in _STOCK_REDUCERS or (
         cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -16,6 +16,7 @@ import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
 from nbcuda.state import loading
+from nbcuda.state.cpu.arrivals import uncapture
 from nbcuda.state.errors import Unmovable
 from nbcuda.state.reducers import Reduction, by_attributes, call, reduces
 
@@ -32,6 +33,8 @@ def _reduce_parametrized(packer: Packer, module: torch.nn.Module) -> Reduction:
 def _reduce_optimizer(packer: Packer, optimizer: Any) -> Reduction:
     """Its own `__getstate__` drops hooks, a scheduler's wrapper and a subclass's attributes."""
     cls: Any = type(optimizer)
+    if packer.to_cpu:
+        packer.defer(uncapture, optimizer)
     if cls.__getstate__ is not torch.optim.Optimizer.__getstate__:
         return None
     if getattr(cls.step, "hooked", False):

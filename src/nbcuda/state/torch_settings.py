@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import pickle
 from typing import Any
 
 from nbcuda.state.settings import Setting
@@ -76,6 +77,12 @@ def _read_cuda(torch: Any) -> dict[str, Any]:
         if entry
     ]
     return {"seeds": seeds}
+
+
+def cuda_seed_only(torch: Any) -> dict[str, bytes]:
+    """The setting to send in place of the random state of a dead context."""
+    seeds = [(True, generator.initial_seed()) for generator in torch.cuda.default_generators[:1]]
+    return {"CUDA's random state": pickle.dumps({"seeds": seeds})}
 
 
 def _write_cuda(torch: Any, state: dict[str, Any]) -> None:

@@ -1,0 +1,41 @@
+"""Objects that name a GPU without being tensors, and how they arrive on the CPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from nbcuda.state.reducers import Reduction, by_attributes, reduces
+
+if TYPE_CHECKING:
+    from nbcuda.state.packer import Packer
+
+
+@reduces("torch._C.Generator")
+def _reduce_generator(packer: Packer, generator: torch.Generator) -> Reduction:
+    """A CUDA generator's state means nothing to the CPU's algorithm, but its seed does."""
+    if packer.to_cpu and generator.device.type != "cpu":
+        return _seeded, (generator.initial_seed(),)
+    return None
+
+
+def _seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
+@reduces("torch.amp.grad_scaler.GradScaler")
+def _reduce_scaler(packer: Packer, scaler: Any) -> Reduction:
+    return by_attributes(scaler, _device="cpu") if packer.to_cpu else None
+
+
+@reduces("torch.amp.autocast_mode.autocast")
+def _reduce_autocast(packer: Packer, autocast: Any) -> Reduction:
+    return by_attributes(autocast, device="cpu") if packer.to_cpu else None
+
+
+def uncapture(optimizer: Any) -> None:
+    """Only a GPU has graphs to capture, and optimizers refuse the option elsewhere."""
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        if group.get("capturable"):
+            group["capturable"] = False

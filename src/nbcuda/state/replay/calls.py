@@ -1,0 +1,220 @@
+"""What a call may change."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from typing import TYPE_CHECKING, Any
+
+from nbcuda.state.names import parse
+from nbcuda.state.replay import vocabulary
+from nbcuda.state.replay.lineage import Definition, Value, closure, contents
+
+if TYPE_CHECKING:
+    from nbcuda.state.replay.flow import Flow
+
+_ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("pandas", "DataFrame"), ("builtins", "str"))
+_Arguments = dict[int | str, set[Value]]
+
+
+def follow_call(flow: Flow, call: ast.Call) -> set[Value]:
+    """Apply a call's effects. Returns the values that its result may share memory with."""
+    path = _dotted(call.func)
+    name = path.rpartition(".")[2]
+    if name == "run_line_magic":
+        return _magic(flow, call)
+    owners = flow.visit(call.func)
+    arguments: _Arguments = {i: flow.visit(node) for i, node in enumerate(call.args)}
+    arguments |= {keyword.arg or "**": flow.visit(keyword.value) for keyword in call.keywords}
+    given = set().union(*arguments.values())
+    library = next((owner.module for owner in owners if owner.module), None)
+    flow.needs[-1].calls.add(_describe(call, path, library))
+    flow.change(arguments.get("out", set()) | arguments.get("generator", set()))
+    if any(k.arg == "inplace" and ast.unparse(k.value) != "False" for k in call.keywords):
+        flow.change(owners | arguments.get(0, set()), deep=False)
+    if name in vocabulary.GRADIENT:
+        _backward(flow, owners | given)
+    shared = owners | given
+    for callback in (value.definition for value in given):
+        if callback is not None and not isinstance(callback, ast.ClassDef):
+            flow.run(callback, dict.fromkeys(_parameters(callback), shared))
+    is_direct = isinstance(call.func, ast.Name)
+    if (library and not _has_call(call.func)) or (is_direct and not owners):
+        _library_function(flow, library or "builtins", path, arguments)
+    elif is_direct:
+        shared |= _call_value(flow, owners, arguments)
+    else:
+        shared |= _method(flow, call.func, owners, arguments)
+    return set() if name in vocabulary.COPYING else shared
+
+
+def follow_iteration(flow: Flow, source: ast.AST) -> None:
+    """Looping over an iterator uses it up."""
+    if isinstance(source, ast.Name) and (value := flow.lookup(source.id)):
+        if hasattr(type(_live(flow, value)), "__next__"):
+            flow.change([value], deep=False)
+
+
+def follow_decorator(flow: Flow, decorator: ast.expr) -> None:
+    """A decorator may register what it decorates, as ``@op.register_fake`` does."""
+    call = decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], [])
+    if _dotted(call.func).endswith("custom_op"):
+        flow.configure(ast.unparse(call))
+    follow_call(flow, call)
+
+
+def is_array(flow: Flow, value: Value) -> bool:
+    cls = type(_live(flow, value))
+    return any(issubclass(cls, getattr(sys.modules.get(m), name, ())) for m, name in _ARRAYS)
+
+
+def _live(flow: Flow, value: Value) -> Any:
+    return flow.footprints.shell.user_ns.get(value.name) if value.live else None
+
+
+def _dotted(node: ast.AST) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}".lstrip(".")
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _has_call(node: ast.AST) -> bool:
+    return any(isinstance(part, ast.Call) for part in ast.walk(node))
+
+
+def _describe(call: ast.Call, path: str, library: str | None) -> str:
+    """The call's name, marked with ``()`` if only its arguments show that it writes."""
+    options = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
+    if path.rpartition(".")[2] == "open":
+        modes = [options.get("mode", ""), *map(ast.unparse, call.args[path == "open" :][:1])]
+        if any(set(mode) <= set("'rwaxbt+") and set(mode) & set("wax+") for mode in modes):
+            return f"{path}()"
+    if options.get("download") == "True":
+        return f"{path}()"
+    return library if library and path and "." not in path else path
+
+
+def _magic(flow: Flow, call: ast.Call) -> set[Value]:
+    match call.args:
+        case [ast.Constant(value="time" | "prun"), ast.Constant(value=str(code))]:
+            return flow.visit(parse(code))
+        case [ast.Constant(value="run" | "store" | "pylab" as magic), *_]:
+            flow.bind_anything()
+            flow.needs[-1].calls.add(f"%{magic}")
+        case [ast.Constant(value="cd" | "env" | "set_env" as magic), *_]:
+            flow.configure(f"%{magic}", replaces=False)
+            flow.needs[-1].calls.add(f"%{magic}")
+    return set()
+
+
+def _backward(flow: Flow, outputs: set[Value]) -> None:
+    sources = closure(outputs, lambda v: v.computed_from | v.part_of | v.holds)
+    flow.change(
+        value
+        for value in sources
+        if value.definition is None
+        and (not value.live or flow.footprints[value.name].requires_grad)
+    )
+
+
+def _library_function(flow: Flow, library: str, path: str, arguments: _Arguments) -> None:
+    name = path.rpartition(".")[2]
+    if vocabulary.is_setting(name) or (library == "sys" and name in vocabulary.STORING):
+        replaces = name.startswith("set_") or bool(vocabulary.SEEDING.fullmatch(name))
+        flow.configure(path, replaces=replaces)
+    if path in ("exec", "globals"):
+        flow.bind_anything()
+    if library.partition(".")[0] not in vocabulary.READING_PACKAGES:
+        flow.change(set().union(*arguments.values()))
+    elif vocabulary.changes_argument(name):
+        flow.change(first := arguments.get(0, set()))
+        flow.store(first, arguments.get(2, set()))
+        if name == "setattr" and any(value.module for value in first):
+            flow.configure(path, replaces=False)
+
+
+def _call_value(flow: Flow, callees: set[Value], arguments: _Arguments) -> set[Value]:
+    """Call one of the notebook's functions, classes or callable objects."""
+    shared: set[Value] = set()
+    for callee in callees:
+        if isinstance(callee.definition, ast.ClassDef):
+            _run_methods(flow, callee, {"__init__"}, arguments, Value("self"))
+        elif callee.definition is not None:
+            shared |= _run(flow, callee.definition, arguments)
+        else:
+            shared |= _call_object(flow, callee, arguments)
+    return shared
+
+
+def _call_object(flow: Flow, callee: Value, arguments: _Arguments) -> set[Value]:
+    shared = _run_methods(flow, callee, {"forward", "__call__"}, arguments, callee)
+    obj = _live(flow, callee)
+    if issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ())):
+        if any(map(_changes_in_forward, obj.modules())):
+            flow.change([callee])
+        return shared
+    if not hasattr(type(obj), "tokenize"):
+        flow.change([callee])
+    for definition in list(callee.code):  # It may be another name for a function, or a partial.
+        if not isinstance(definition, ast.ClassDef):
+            given = {callee}.union(*arguments.values())
+            shared |= flow.run(definition, dict.fromkeys(_parameters(definition), given))
+    return shared
+
+
+def _changes_in_forward(module: Any) -> bool:
+    attributes = vars(module)
+    stateful = ("track_running_stats", "max_norm", "_forward_hooks", "_forward_pre_hooks")
+    return any(attributes.get(name) for name in stateful)
+
+
+def _method(flow: Flow, func: ast.expr, owners: set[Value], arguments: _Arguments) -> set[Value]:
+    name = func.attr if isinstance(func, ast.Attribute) else "__call__"
+    on_variable = isinstance(func, ast.Attribute) and isinstance(func.value, ast.Name)
+    given = set().union(*arguments.values())
+    shared: set[Value] = set()
+    for owner in owners:
+        if owner.module or (owner.definition and not on_variable):
+            continue
+        shared |= _run_methods(flow, owner, {name}, arguments, owner)
+        if is_array(flow, owner):
+            flow.change([owner] if vocabulary.changes_array(name) else [])
+        elif name in vocabulary.STORING:
+            is_container = type(_live(flow, owner)) in (list, dict, set)
+            flow.change([owner], deep=not (on_variable and is_container))
+            flow.store([owner], given)
+        elif not vocabulary.only_reads(name):
+            flow.change([owner])
+            if not vocabulary.is_in_place(name) and name not in ("load_state_dict", "to"):
+                flow.change(v for v in contents(given) if not is_array(flow, v))
+                flow.store([owner], given)
+    return shared
+
+
+def _run_methods(
+    flow: Flow, owner: Value, names: set[str], arguments: _Arguments, instance: Value
+) -> set[Value]:
+    shifted = {k + 1 if isinstance(k, int) else k: v for k, v in arguments.items()}
+    classes = [definition for definition in owner.code if isinstance(definition, ast.ClassDef)]
+    shared: set[Value] = set()
+    for method in (statement for cls in classes for statement in cls.body):
+        if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef) and method.name in names:
+            shared |= _run(flow, method, {0: {instance}, **shifted})
+    return shared
+
+
+def _parameters(function: Definition) -> list[str]:
+    assert not isinstance(function, ast.ClassDef)
+    spec = function.args
+    every = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+    return [parameter.arg for parameter in every if parameter]
+
+
+def _run(flow: Flow, function: Definition, arguments: _Arguments) -> set[Value]:
+    names = _parameters(function)
+    bound: dict[str, set[Value]] = {name: set() for name in names}
+    for key, values in arguments.items():
+        known = names[key : key + 1] if isinstance(key, int) else [key] * (key in bound)
+        for name in known or names:
+            bound[name] |= values
+    return flow.run(function, bound)

@@ -1,0 +1,92 @@
+"""What to ask before a replay, and where its result may differ from what the notebook had."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from nbcuda.state.errors import listed
+from nbcuda.state.replay import vocabulary
+from nbcuda.state.replay.lineage import Needs
+from nbcuda.state.replay.log import Run
+
+_PATIENCE = 60
+_LOOP = re.compile(r"\b(for|while)\b|\b\w*(train|fit|tune)\w*\(")
+
+
+def concern(run: Run, needs: Needs) -> str | None:
+    """Why the user should agree before this cell runs again."""
+    reasons = []
+    if run.seconds is None and _looks_like_training(run, needs):
+        reasons.append("looks like training, and how long it took is unknown")
+    elif run.seconds is not None and run.seconds > _PATIENCE:
+        reasons.append(f"took {_duration(run.seconds)}")
+    if writers := sorted(call.removesuffix("()") for call in needs.calls if _writes(call)):
+        reasons.append(f"may write files ({listed(writers[:3])})")
+    return " and ".join(reasons) or None
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+
+
+def _names(needs: Needs) -> set[str]:
+    return {call.rpartition(".")[2] for call in needs.calls}
+
+
+def _looks_like_training(run: Run, needs: Needs) -> bool:
+    if any(call.lower().endswith("trainer.train") for call in needs.calls):
+        return True
+    imported = any(re.search(r"\.train(_\w+)$|^train", call) for call in needs.calls)
+    stepping = bool(_names(needs) & vocabulary.TRAINING)
+    return (stepping or imported) and bool(_LOOP.search(run.source))
+
+
+def _writes(call: str) -> bool:
+    name = call.rpartition(".")[2]
+    if name in ("save_hyperparameters", "save_for_backward") or call.startswith(("sys.", "tqdm.")):
+        return False
+    named = vocabulary.WRITING.fullmatch(name) or vocabulary.WRITING_FUNCTIONS.fullmatch(call)
+    return bool(named) or call.endswith("()") or call == "%run"
+
+
+def changes_directory(needs: Needs) -> bool:
+    return bool(_names(needs) & {"chdir", "%cd"})
+
+
+def differences(runs: Sequence[Run], cells: Sequence[Needs], total: Needs) -> Iterator[str]:
+    for index in sorted({index for index, _ in total.doubts}):
+        names = listed(sorted({name for i, name in total.doubts if i == index}))
+        if runs[index].failed:
+            yield (
+                f"In[{runs[index].count}] failed and was not replayed, but may have changed "
+                f"{names} first; repeat in the checked cell any change that matters"
+            )
+        elif index in total.cells:
+            yield (
+                f"replaying In[{runs[index].count}] also changes {names}, which its check did not "
+                "bring back; run that cell without %%cudacheck"
+            )
+    if unsure := [f"In[{runs[index].count}]" for index in _drawn_afresh(runs, cells, total)]:
+        yield (
+            f"the random numbers of {', '.join(unsure)} cannot be repeated, so the rebuilt values "
+            "may differ from the notebook's; seed with `torch.manual_seed` in the same cell, or "
+            "load nbcuda at the top of the notebook"
+        )
+
+
+def _drawn_afresh(runs: Sequence[Run], cells: Sequence[Needs], total: Needs) -> Iterator[int]:
+    """Replayed cells that draw from a random state which is neither recorded nor reproduced."""
+    known = False
+    for index, (run, needs) in enumerate(zip(runs, cells, strict=True)):
+        names = _names(needs)
+        seeds = any(map(vocabulary.SEEDING.fullmatch, names))
+        draws = any(map(vocabulary.DRAWING.fullmatch, names))
+        if index not in total.cells:
+            known &= not (seeds or draws)
+            continue
+        known |= seeds or bool(run.start and "torch's random state" in run.start.random)
+        if draws and not known:
+            yield index

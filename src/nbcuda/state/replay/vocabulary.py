@@ -1,0 +1,81 @@
+"""What a call is taken to do, judged by its name. A name that is not here may change things."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+READING_PACKAGES = _words(
+    "builtins torch torchvision numpy pandas scipy sklearn matplotlib seaborn plotly PIL einops "
+    "math json copy time os pathlib pickle random re itertools functools collections dataclasses "
+    "typing pprint tqdm IPython nbcuda"
+)
+"""Their functions leave their arguments alone, unless `changes_argument` says otherwise."""
+
+STORING = _words("append appendleft extend insert add update setdefault pop remove clear discard")
+"""Methods that change a container, but nothing in it."""
+
+MOVING = _words("to cuda cpu half float double bfloat16 type")
+"""Methods that change a module, but not a tensor."""
+
+COPYING = _words("clone deepcopy item tolist len int str")
+GRADIENT = _words("backward")
+SEEDING = re.compile(r"(\w+_)?seed(_all|_everything)?|set_rng_state(_all)?|set_?state")
+DRAWING = re.compile(
+    r"rand\w*|\w*normal_?|\w*uniform_?|bernoulli_?|multinomial|dropout|shuffle|permutation|choices?"
+    r"|r?sample|Linear|Conv\w*d|Embedding\w*|LSTM|GRU|RNN|Transformer\w*|MultiheadAttention"
+)
+TRAINING = _words("fit backward step finetune fine_tune")
+WRITING = re.compile(
+    r"save\w*|to_(csv|parquet|pickle|json|excel|hdf|feather|sql|disk)|dump|write(_\w+|lines)?|"
+    r"imwrite|imsave|tofile|export|push_to_hub|unlink|rmtree|rmdir|mkdir|makedirs|touch|copyfile|"
+    r"copytree|extractall|unpack_archive|urlretrieve|Popen|check_call|check_output|"
+    r"SummaryWriter|ModelCheckpoint|Trainer"
+)
+WRITING_FUNCTIONS = re.compile(r"os\.(remove|rename|replace|system)|shutil\.\w+|subprocess\.\w+")
+
+_SETTING = re.compile(
+    r"set_\w+|use_\w+|enable_\w+|register_\w+|chdir|putenv|load_library|load_dotenv|impl|define"
+)
+_CHANGING_FUNCTIONS = _words(
+    "setattr delattr next shuffle copyto put fill_diagonal heappush heappop weight_norm "
+    "spectral_norm register_parametrization vector_to_parameters l1_unstructured "
+    "random_unstructured ln_structured global_unstructured"
+)
+_CHANGING_METHODS = _words("backward retain_grad register_hook sort resize fill put apply")
+_READING_METHODS = _words(
+    "parameters named_parameters buffers named_buffers modules named_modules children "
+    "named_children state_dict get_input_embeddings get_output_embeddings num_parameters "
+    "get_last_lr items keys values get copy count index format join head tail describe info "
+    "astype plot encode decode batch_decode tokenize convert_ids_to_tokens convert_tokens_to_ids "
+    "generate predict save_pretrained"
+)
+
+
+def is_in_place(name: str) -> bool:
+    return name.endswith("_") and not name.endswith("__")
+
+
+def is_setting(function: str) -> bool:
+    return bool(_SETTING.fullmatch(function) or SEEDING.fullmatch(function))
+
+
+def changes_argument(function: str) -> bool:
+    return is_in_place(function) or function in _CHANGING_FUNCTIONS
+
+
+def changes_array(method: str) -> bool:
+    return is_in_place(method) or method in _CHANGING_METHODS or method in ("insert", "pop")
+
+
+def only_reads(method: str) -> bool:
+    """Whether a method of an unknown object leaves it as it was."""
+    if changes_array(method) or method in MOVING or method in STORING:
+        return False
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return method in _READING_METHODS or hasattr(tensor, method)
