@@ -90,6 +90,23 @@ def test_low_level_operator_warns(tmp_path):
     assert warning.startswith("the operator `my::op`")
 
 
+@pytest.mark.parametrize(("item", "warns"), [("torch.rand(1)", True), ("i", False)])
+def test_persistent_workers_warn_if_they_draw(item, warns, tmp_path):
+    setup = (
+        f"import torch\nclass D(list):\n def __getitem__(self, i): return {item}\n"
+        "dl = torch.utils.data.DataLoader(D([1]), num_workers=1, persistent_workers=True); list(dl)"
+    )
+    warnings = both_ways(tmp_path, setup, "len(dl)").warnings
+    assert [w.startswith("the persistent workers of `dl`") for w in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize(("cell", "warns"), [("pd.Series([1]).mine", True), ("pd.NA", False)])
+def test_registration_inside_a_library_warns_if_it_matters(cell, warns, tmp_path):
+    setup = "import pandas as pd; pd.api.extensions.register_series_accessor('mine')(len)"
+    warnings = both_ways(tmp_path, setup, cell).warnings
+    assert ["register_series_accessor` changed" in w for w in warnings] == [True] * warns
+
+
 def test_spawned_workers_are_explained(tmp_path):
     setup = (
         "import torch\nclass D(list): pass\n"

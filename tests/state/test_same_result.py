@@ -21,7 +21,8 @@ PYTHON = {
     ),
     "source and label": (
         "import inspect\ndef f():\n    return 1  # why",
-        "inspect.getsource(f), get_ipython().compile._filename_map[f.__code__.co_filename]",
+        "from nbcuda.state.notebook import Cells\n"
+        "inspect.getsource(f), Cells.of(get_ipython()).numbers[f.__code__.co_filename]",
     ),
     "dataclass and enum": (
         "import dataclasses as d, enum\nclass E(enum.Enum): A = 1\n"
@@ -152,6 +153,15 @@ TORCH = {
         "net.bias.register_post_accumulate_grad_hook(lambda p: log.append('acc'))\n"
         "opt.register_step_post_hook(lambda *a: log.append('step'))\n" + TRAIN,
         "before = net.weight.grad.clone()\n" + TRAIN + "before, net.weight.grad, log",
+    ),
+    "tied weights, old weight_norm": (
+        "a = nn.Linear(2, 2); b = nn.Linear(2, 2); b.bias = a.bias; nn.utils.weight_norm(a)",
+        "a.bias.data += 1; a.weight_g.data += 1; b.bias, a(torch.ones(2)).tolist()",
+    ),
+    "own module's tensor and registry": (
+        "open('mine.py', 'w').write('import torch; t = torch.zeros(1); table = {}')\n"
+        "sys.path.insert(0, '.'); import mine; mine.t.add_(1); mine.table['f'] = lambda: 2",
+        "mine.t, mine.table['f']()",
     ),
     "new hook": (
         NET + "net.register_forward_hook(lambda m, i, o: o + 1)",

@@ -3,6 +3,8 @@
 Both are forked from a server that has only imported libraries, so each starts clean and at once.
 """
 
+import contextlib
+import json
 import multiprocessing
 import os
 import socket
@@ -25,6 +27,21 @@ class Outcome:
     names: tuple = ()
     nbytes: int = 0
     warnings: list = field(default_factory=list)
+    replayed: list = field(default_factory=list)
+    gpu_bytes: dict = field(default_factory=dict)
+
+
+@dataclass
+class Options:
+    """`crash` is code that ends the notebook's context, after its setup."""
+
+    include: tuple = ()
+    outputs: tuple = ()
+    after: str = "None"
+    device: str = "auto"
+    replay: bool = False
+    loaded_late: bool = False
+    crash: str = ""
 
 
 def new_shell():
@@ -32,7 +49,7 @@ def new_shell():
     from traitlets.config import Config
 
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-    shell.showtraceback = lambda *args, **kwargs: None
+    shell._showtraceback = shell.InteractiveTB.structured_traceback = lambda *args, **kwargs: []
     return shell
 
 
@@ -42,37 +59,80 @@ def _run(shell, cell):
     return repr(result.result) if error is None else f"{type(error).__name__}: {error}"
 
 
-def _notebook(connection, setup, cell, include, outputs, after):
+def kill_context():
+    """Make torch answer as it does after a device-side assert."""
+    import torch
+
+    def fail(device=None):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    torch.cuda.is_initialized, torch.cuda.synchronize = (lambda: True), fail
+
+
+def start_log(shell):
+    from nbcuda import state
+
+    log = state.CellLog(shell)
+    shell.events.register("pre_run_cell", log.before)
+    shell.events.register("post_run_cell", log.after)
+    return log
+
+
+def _notebook(connection, setup, cell, options):
     from nbcuda import state
 
     shell = new_shell()
+    log = None if options.loaded_late else start_log(shell)
     for source in setup:
-        shell.run_cell(source, store_history=True).raise_error()
+        result = shell.run_cell(source, store_history=True)
+        assert result.success != source.endswith("# fails"), result
+    log = log or start_log(shell)
+    facts = {}
+    if options.crash:  # The expected result can only be had beforehand.
+        facts["here"] = _run(shell, cell)
+        log.runs.pop()
+        shell.run_cell(options.crash)
+        log.runs.pop()
     try:
-        parcel = state.pack_inputs(shell, cell, include)
+        replay = state.plan_replay(shell, log, cell, options.include) if options.replay else None
+        parcel = state.pack_inputs(
+            shell, cell, options.include, replay=replay, device=options.device
+        )
     except state.StateError as error:
-        return {"there": f"StateError: {error}"}
+        return {"there": f"{type(error).__name__}: {error}"}
+    cells = replay.cells if replay else ()
+    script = json.dumps([each.source for each in cells]).encode()
+    connection.sendall(len(script).to_bytes(4, "big") + script)
     parcel.send(connection)
-    facts = {"names": parcel.names, "nbytes": parcel.nbytes, "warnings": list(parcel.warnings)}
-    if not outputs:
-        return {**facts, "here": _run(shell, cell)}
+    facts |= {"names": parcel.names, "nbytes": parcel.nbytes, "gpu_bytes": parcel.gpu_bytes}
+    facts["warnings"] = [*parcel.warnings, *(replay.warnings if replay else ())]
+    facts["replayed"] = [each.count for each in cells]
+    if not options.outputs:
+        return facts if options.crash else {**facts, "here": _run(shell, cell)}
     if connection.recv(1, socket.MSG_PEEK):
         shell.user_ns.update(state.unpack_outputs(shell, connection))
-    return {**facts, "after": _run(shell, after)}
+    return {**facts, "after": _run(shell, options.after)}
 
 
-def _worker(connection, cell, outputs):
+def _worker(connection, cell, options):
     from nbcuda import state
 
     os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     shell = new_shell()
-    if not connection.recv(1, socket.MSG_PEEK):
+    if not (size := connection.recv(4, socket.MSG_WAITALL)):
         return {}
+    script = json.loads(connection.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
+
+    def rebuild():
+        for source in script:
+            shell.run_cell(source).raise_error()
+
     try:
-        warnings = list(state.unpack_inputs(shell, connection))
-        there = _run(shell, cell)
-        if outputs:
-            state.pack_outputs(shell, outputs).send(connection)
+        with state.redirect_to_cpu() if options.device == "cpu" else contextlib.nullcontext():
+            warnings = list(state.unpack_inputs(shell, connection, rebuild=rebuild))
+            there = _run(shell, cell)
+        if options.outputs:
+            state.pack_outputs(shell, options.outputs).send(connection)
     except state.StateError as error:
         return {"there": f"StateError: {error}"}
     return {"there": there, "warnings": warnings}
@@ -88,13 +148,14 @@ def _main(results, directory, side, connection, *args):
         results.send(traceback.format_exc())
 
 
-def both_ways(directory, setup, cell, *, include=(), outputs=(), after="None"):
+def both_ways(directory, setup, cell, **options):
     """Run `setup` in a notebook, then `cell` there and in a worker.
 
     With `outputs`, the notebook takes those from the worker and runs `after` instead.
     """
     setup = [setup] if isinstance(setup, str) else setup
-    sides = ((_notebook, setup, cell, include, outputs, after), (_worker, cell, outputs))
+    options = Options(**options)
+    sides = ((_notebook, setup, cell, options), (_worker, cell, options))
     running = []
     for (side, *args), connection in zip(sides, socket.socketpair(), strict=True):
         reader, writer = _context.Pipe(duplex=False)

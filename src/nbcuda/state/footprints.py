@@ -12,7 +12,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
-from nbcuda.state.modules import is_importable, is_installed
+from nbcuda.state.modules import is_installed
 from nbcuda.state.names import Usage, cell_usage, code_usage, parse
 from nbcuda.state.objects import is_live
 
@@ -34,6 +34,7 @@ class Footprint:
     """The device and size of each storage that is not in host memory."""
     classes: set[type] = field(default_factory=set)
     """The notebook's classes that it is made of."""
+    type_names: set[str] = field(default_factory=set)
     usages: list[Usage] = field(default_factory=list)
     requires_grad: bool = False
 
@@ -48,7 +49,7 @@ class Footprints:
 
     def __getitem__(self, name: str) -> Footprint:
         if name not in self._known:
-            self._known[name] = self._take(self.shell.user_ns[name])
+            self._known[name] = self.of(self.shell.user_ns[name])
         return self._known[name]
 
     def overlap(self, first: str, second: str) -> bool:
@@ -73,7 +74,7 @@ class Footprints:
             totals[device] = totals.get(device, 0) + nbytes
         return totals
 
-    def _take(self, value: object) -> Footprint:
+    def of(self, value: object) -> Footprint:
         footprint = Footprint()
         seen: dict[int, object] = {}
         pending = [value]
@@ -88,13 +89,14 @@ class Footprints:
         cls = type(obj)
         if issubclass(cls, _OPAQUE) or is_live(cls):
             return ()
+        footprint.type_names.add(cls.__name__)
         if cls is FunctionType:
             if obj.__globals__ is self.shell.user_global_ns:
                 footprint.usages.append(code_usage(obj.__code__))
             defaults = (obj.__kwdefaults__ or {}).values()
             return [obj.__closure__, obj.__defaults__, *defaults, *vars(obj).values()]
         if issubclass(cls, type):
-            if obj.__module__ != "__main__" or is_importable(obj):
+            if obj.__module__ != "__main__":
                 return ()
             footprint.classes.add(obj)
             return [*obj.__bases__, *(v for k, v in vars(obj).items() if not _is_bookkeeping(k))]

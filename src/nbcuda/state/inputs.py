@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING
 
-from nbcuda.state import loading, modules, notebook, patches
+from nbcuda.state import loading, modules, notebook, patches, registries
 from nbcuda.state.arrival import Preamble, apply_patch
 from nbcuda.state.errors import ContextLost, StateError, summarize
 from nbcuda.state.footprints import Footprints
@@ -111,10 +111,17 @@ class _Collector:
         self._drain(self._required, required=True)
         variables = {name: self._shell.user_ns[name] for name in self._done}
         unordered = order_warnings(self._tree, self._packer.functions, variables)
+        self._packer.warnings += registries.registration_warnings(
+            self._shell.user_ns,
+            self._cells.sources(),
+            self._packer.modules | _imported_by(self._tree),
+            self._identifiers,
+        )
         self._pack_calls(self._patches())
         while True:  # What the last round packed may name further variables and modules.
             self._drain(self._optional, required=False)
             self._pack_calls(self._imports())
+            self._pack_calls(self._rules())
             if not self._optional:
                 break
         if self._computed:
@@ -234,6 +241,13 @@ class _Collector:
             from nbcuda.state.torch_objects import operators_named
 
             yield from operators_named(self._identifiers | reached)
+
+    def _rules(self) -> Iterator[loading.Call]:
+        imported = _imported_by(self._tree)
+        reached = self._packer.modules | imported
+        return registries.rules_in_reach(
+            self._identifiers, reached, imported, self._packer.operators
+        )
 
     def _leave_the_rest_behind(self) -> None:
         for name in self._shell.user_ns.keys() - self._done:

@@ -45,7 +45,7 @@ class Cells:
 
     @classmethod
     def of(cls, shell: InteractiveShell) -> Cells:
-        numbers = dict(getattr(shell.compile, "_filename_map", None) or _ipython7_numbers(shell))
+        numbers = {**_ipython7_numbers(shell), **getattr(shell.compile, "_filename_map", {})}
         entries = {name: linecache.cache[name] for name in numbers if name in linecache.cache}
         return cls({**_ipython7_cache(), **entries}, numbers)
 
@@ -57,7 +57,7 @@ class Cells:
         known: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = (
             (linecache.cache, self.entries),
             (_ipython7_cache(), self.entries),
-            (getattr(shell.compile, "_filename_map", {}), self.numbers),
+            (vars(shell.compile).setdefault("_filename_map", {}), self.numbers),
         )
         for table, additions in known:
             for name, value in additions.items():
@@ -70,6 +70,8 @@ def _ipython7_cache() -> dict[str, Any]:
 
 def _ipython7_numbers(shell: InteractiveShell) -> dict[str, int]:
     """IPython 7 does not record which cell a file is, so match the files' text to the history."""
+    if not _ipython7_cache():
+        return {}
     parsed = getattr(shell.history_manager, "input_hist_parsed", [])
     counts = {source.strip(): count for count, source in enumerate(parsed)}
     texts = {name: "".join(entry[2]).strip() for name, entry in _ipython7_cache().items()}

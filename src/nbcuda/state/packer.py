@@ -61,6 +61,8 @@ class Packer(cloudpickle.Pickler):
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
         """Modules that the other side will import."""
+        self.operators: set[str] = set()
+        """The notebook's own operators that were packed."""
         self.warnings: list[str] = []
         self.private_globals: dict[int, dict[str, Any]] = {}
         self._value: object = None

@@ -29,6 +29,8 @@ _LIKELY_NAME = re.compile(r"""(?:["'.]|\bdef )([^\W\d]\w*)(?=["']|\(self\b|\(cls
 _DOTTED_NAME = re.compile(r"[^\W\d][\w.]*")
 _UNPATCHED = ("__main__", "__mp_main__", "sys")
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
+_DATA = {("torch", "Tensor"), ("numpy", "ndarray"), ("torch.nn.modules.module", "Module")}
+_DEPTH = 4
 _MISSING = object()
 
 
@@ -146,7 +148,7 @@ def _classes() -> Iterable[type]:
 
 
 def module_data(module: ModuleType) -> list[Patch]:
-    """The plain data in one of the user's own modules, which an import would reset."""
+    """The data, models and registries in one of the user's own modules, which an import would reset."""
     return [
         (module, name, value)
         for name, value in vars(module).items()
@@ -154,10 +156,12 @@ def module_data(module: ModuleType) -> list[Patch]:
     ]
 
 
-def _is_plain(value: Any, module: str, depth: int = 4) -> bool:
+def _is_plain(value: Any, module: str, depth: int = _DEPTH) -> bool:
     cls = type(value)
-    if cls in _SCALARS:
+    if cls in _SCALARS or any((base.__module__, base.__name__) in _DATA for base in cls.__mro__):
         return True
+    if cls is FunctionType or issubclass(cls, type):  # An entry of a registry.
+        return depth < _DEPTH
     if cls in (list, tuple, set, frozenset):
         items = value
     elif cls is dict:

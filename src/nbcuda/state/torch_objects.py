@@ -7,6 +7,7 @@ import inspect
 import io
 import multiprocessing
 import operator
+import re
 import sys
 from contextlib import suppress
 from types import FunctionType
@@ -18,10 +19,15 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from nbcuda.state import loading
 from nbcuda.state.cpu.arrivals import uncapture
 from nbcuda.state.errors import Unmovable
+from nbcuda.state.footprints import Footprints
 from nbcuda.state.reducers import Reduction, by_attributes, call, reduces
 
 if TYPE_CHECKING:
     from nbcuda.state.packer import Packer
+
+_RANDOM = re.compile(
+    r"[Rr]and(?!omSampler)|shuffle|choice|uniform|normal_?$|ColorJitter|\w*Augment"
+)
 
 
 @reduces("torch.nn.modules.module.Module")
@@ -51,6 +57,12 @@ def _reduce_loader(packer: Packer, loader: Any) -> Reduction:
         )
     if vars(loader).get("_iterator") is None:
         return None
+    if packer.steps[-1].required and _draws_in_workers(packer, loader):
+        packer.warnings.append(
+            f"the persistent workers of `{packer.variable}` restart with new seeds, so the random "
+            "numbers that its dataset draws differ from the notebook's; use "
+            "`persistent_workers=False` to get the same ones"
+        )
     restart = functools.partial(_restart_workers, loader)
     return by_attributes(loader, _iterator=None, _get_iterator=restart)
 
@@ -60,6 +72,16 @@ def _cannot_start_workers(loader: Any) -> bool:
         return False
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     return (method or multiprocessing.get_all_start_methods()[0]) != "fork"
+
+
+def _draws_in_workers(packer: Packer, loader: Any) -> bool:
+    footprints = Footprints(packer.shell)
+    parts = [footprints.of((loader.dataset, loader.collate_fn))]
+    names = {name for usage in parts[0].usages for name in usage.reads}
+    parts += [footprints[name] for name in names & packer.shell.user_ns.keys()]
+    words = {word for part in parts for usage in part.usages for word in usage.identifiers}
+    words |= {name for part in parts for name in part.type_names}
+    return any(map(_RANDOM.match, words))
 
 
 def _restart_workers(loader: Any) -> Any:
@@ -151,6 +173,7 @@ def _reduce_custom_op(packer: Packer, op: Any) -> Reduction:
         return _imported_custom_op, (module, op._qualname)
     if not packer.to_worker:
         raise Unmovable("a custom operator")
+    packer.operators.add(op._qualname)
     kernels = {
         device: inspect.getclosurevars(inspect.unwrap(kernel)).nonlocals["fn"]
         for device, kernel in op._backend_fns.items()
@@ -161,6 +184,10 @@ def _reduce_custom_op(packer: Packer, op: Any) -> Reduction:
     state = (kernels, rules, op._torch_dispatch_fns, op._vmap_fn, _autocast_rules(op))
     arguments = (op._namespace, op._name, op._schema, op._init_fn, op._tags)
     return packer.with_ticket(op, (CustomOpDef, arguments, state, None, None, _register_kernels))
+
+
+def is_notebook_operator(name: str) -> bool:
+    return name in OPDEFS and OPDEFS[name]._init_fn.__module__ == "__main__"
 
 
 def _autocast_rules(op: Any) -> dict[str, Any]:

@@ -25,5 +25,6 @@ def redirect_to_cpu() -> Iterator[None]:
     from nbcuda.state.cpu.mode import Redirection
     from nbcuda.state.cpu.substitutes import substituted
 
+    Redirection.default_was_gpu = False
     with substituted(), Redirection():
         yield

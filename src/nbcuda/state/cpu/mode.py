@@ -48,10 +48,15 @@ class Redirection(TorchFunctionMode):
         if (device := kwargs.get("device")) is not None:
             return func(*args, **{**kwargs, "device": redirected(device)})
         result = func(*args, **kwargs)
-        if func in _FACTORIES and not self.default_was_gpu and _is_plain(result):
-            if not any(isinstance(arg, torch.Tensor) for arg in (*args, *kwargs.values())):
-                note_host_memory(result.untyped_storage())
+        if func in _FACTORIES and not self.default_was_gpu and _is_new(result, args, kwargs):
+            note_host_memory(result.untyped_storage())
         return result
+
+
+def _is_new(result: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A factory that is given a tensor, as `as_tensor` may be, keeps its device."""
+    given = (*args, *kwargs.values())
+    return _is_plain(result) and not any(isinstance(each, torch.Tensor) for each in given)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -50,9 +50,9 @@ def follow_call(flow: Flow, call: ast.Call) -> set[Value]:
 
 def follow_iteration(flow: Flow, source: ast.AST) -> None:
     """Looping over an iterator uses it up."""
-    if isinstance(source, ast.Name) and (value := flow.lookup(source.id)):
-        if hasattr(type(_live(flow, value)), "__next__"):
-            flow.change([value], deep=False)
+    value = flow.lookup(source.id) if isinstance(source, ast.Name) else None
+    if value and hasattr(type(_live(flow, value)), "__next__"):
+        flow.change([value], deep=False)
 
 
 def follow_decorator(flow: Flow, decorator: ast.expr) -> None:
