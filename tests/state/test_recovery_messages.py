@@ -34,9 +34,13 @@ def plan():
         ("def f(): open('a', 'w')\nx = [f()]", 1, "may write files (`open`)"),
         ("def f(): open('a', 'w')\nx = [open('a')]", 1, None),
         ("x = []\nfor _ in x: o.step()", 1, None),
-        ("x = []\nfor _ in x: o.step()", None, "looks like training, and how long it took is unknown"),
+        (
+            "x = []\nfor _ in x: o.step()",
+            None,
+            "looks like training, and how long it took is unknown",
+        ),
     ],
-)  # fmt: skip
+)
 def test_slow_or_writing_cells_are_a_concern(plan, source, seconds, concern):
     assert plan(source, seconds=seconds).cells[0].concern == concern
 

@@ -17,7 +17,10 @@ CASES = {
     "rebound in a branch": ([X, "if x.sum() < 0: x = None"], "x"),
     "items": (["d = {}", X, "d['a'] = x", "x[0] = 5", "d['b'] = 1"], "d"),
     "container only": ([X, "xs = [x]  # unrelated", "xs.append(1)  # unrelated"], "x"),
-    "view": ([X, "v = x[1:]", "v += 1", "c = x.clone()  # unrelated", "c.zero_()  # unrelated"], "x"),
+    "view": (
+        [X, "v = x[1:]", "v += 1", "c = x.clone()  # unrelated", "c.zero_()  # unrelated"],
+        "x",
+    ),
     "deleted alias": ([X, "v = x.view(3)", "v.zero_(); del v"], "x"),
     "out": ([X, "torch.add(x, 1, out=x)", "nn.functional.relu(x, inplace=True)"], "x"),
     "training": (
@@ -25,12 +28,39 @@ CASES = {
         "net.weight",
     ),
     "looking": (
-        [NET, "print(net, net(torch.ones(2)), sum(p.numel() for p in net.parameters()))  # unrelated"],
+        [NET, "print(net(torch.ones(2)), [p.numel() for p in net.parameters()])  # unrelated"],
         "net.weight",
     ),
+    "two models, one loader": (
+        [
+            "class Net(nn.Module):\n def __init__(self):\n"
+            "  super().__init__(); self.layers = nn.ModuleList([nn.Linear(2, 2)])\n"
+            " def forward(self, x):\n  for layer in self.layers: x = layer(x)\n  return x",
+            "dl = torch.utils.data.DataLoader(torch.rand(4, 2), 2, True); crit = nn.MSELoss()",
+            "def train(m):\n opt = torch.optim.SGD(m.parameters())\n for x in dl:\n"
+            "  x = x.to('cpu'); loss = crit(m(x), x); loss.backward(); opt.step()",
+            "other = Net().to('cpu'); train(other)  # unrelated",
+            "net = Net().to('cpu')",
+            "train(net)",
+            "score = sum(net(x.to('cpu')).sum().item() for x in dl)  # unrelated",
+            "for x in dl: crit(other(x), x).backward()  # unrelated",
+        ],
+        "net.layers[0].weight.tolist()",
+    ),
+    "forward with state": (
+        ["class M(nn.Module):\n n = 0\n def forward(self): self.n += 1", "m = M()", "m()"],
+        "m.n",
+    ),
+    "moved": ([NET, "ms = [net]", "for m in ms: m.double()"], "net.bias.dtype"),
     "batch norm": (["bn = nn.BatchNorm1d(2)", "y = bn(torch.rand(4, 2))"], "bn.running_mean"),
-    "state dict": ([NET, "new = nn.Linear(2, 2)", "net.load_state_dict(new.state_dict())"], "net.bias"),
-    "loop": ([NET, "for p in net.parameters(): nn.init.ones_(p)", "net.eval()"], "net.bias, net.training"),
+    "state dict": (
+        [NET, "new = nn.Linear(2, 2)", "net.load_state_dict(new.state_dict())"],
+        "net.bias",
+    ),
+    "loop": (
+        [NET, "for p in net.parameters(): nn.init.ones_(p)", "net.eval()"],
+        "net.bias, net.training",
+    ),
     "functions": (
         [
             "def bump(t): t.add_(k)\ndef show(t): print(t)\ndef outer(): bump(x)",
@@ -56,16 +86,23 @@ CASES = {
         ["torch.set_default_dtype(torch.float64)", "torch.manual_seed(1)", X],
         "x.tolist()",
     ),
-    "escapes": (["if True:\n  !echo a >> log\nx = torch.ones(1)", "%pwd  # unrelated"], "x, open('log').read()"),
+    "escapes": (
+        ["if True:\n  !echo a >> log\nx = torch.ones(1)", "%pwd  # unrelated"],
+        "x, open('log').read()",
+    ),
     "magics": (["%%time\n" + X, "%time x.add_(1)", "%%capture\nx.mul_(2)"], "x"),
     "directory": (
-        ["os.mkdir('d'); torch.save(torch.ones(1), 'd/t')  # unrelated", "os.chdir('d')", "x = torch.load('t')"],
+        [
+            "os.mkdir('d'); torch.save(torch.ones(1), 'd/t')  # unrelated",
+            "os.chdir('d')",
+            "x = torch.load('t')",
+        ],
         "x",
     ),
     "star import": (["from math import *", "x = torch.ones(1) * pi"], "x"),
     "unrelated failure": ([X, "1 / 0  # fails"], "x"),
     "import in a failed cell": (["import math; 1 / 0  # fails", "x = torch.ones(1) * math.e"], "x"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -104,9 +141,15 @@ def test_nothing_before_a_reset_is_replayed(tmp_path):
 def dead(device, tmp_path):
     """Run a cell after the context has died. In the setup, `put` moves a tensor to the GPU."""
     put, crash = {
-        "cpu": ("from support.standin import put", "from support import two_shells as t; t.kill_context()"),
-        "cuda": ("put = torch.Tensor.cuda", "torch.ones(1).cuda()[torch.tensor([5]).cuda()].item()"),
-    }[device]  # fmt: skip
+        "cpu": (
+            "from support.standin import put",
+            "from support import two_shells as t; t.kill_context()",
+        ),
+        "cuda": (
+            "put = torch.Tensor.cuda",
+            "torch.ones(1).cuda()[torch.tensor([5]).cuda()].item()",
+        ),
+    }[device]
 
     def run(setup, cell, **options):
         return both_ways(tmp_path, [f"{IMPORTS}\n{put}", *setup], cell, crash=crash, **options)

@@ -37,6 +37,7 @@ class Footprint:
     type_names: set[str] = field(default_factory=set)
     usages: list[Usage] = field(default_factory=list)
     requires_grad: bool = False
+    has_module: bool = False
 
 
 class Footprints:
@@ -86,10 +87,11 @@ class Footprints:
         return footprint
 
     def _parts(self, obj: Any, footprint: Footprint) -> Iterable[object]:
-        cls = type(obj)
+        cls: Any = type(obj)
         if issubclass(cls, _OPAQUE) or is_live(cls):
             return ()
         footprint.type_names.add(cls.__name__)
+        footprint.has_module |= _is_a(cls, "torch.nn", "Module")
         if cls is FunctionType:
             if obj.__globals__ is self.shell.user_global_ns:
                 footprint.usages.append(code_usage(obj.__code__))

@@ -148,7 +148,7 @@ def _classes() -> Iterable[type]:
 
 
 def module_data(module: ModuleType) -> list[Patch]:
-    """The data, models and registries in one of the user's own modules, which an import would reset."""
+    """The data, models and registries in a user's own module, which an import would reset."""
     return [
         (module, name, value)
         for name, value in vars(module).items()

@@ -68,7 +68,7 @@ def replacements() -> dict[str, object]:
 
     memory = psutil.virtual_memory()
     properties = SimpleNamespace(name=_NAME, total_memory=memory.total, major=0, minor=0)
-    results = {
+    results: dict[str, object] = {
         **dict.fromkeys(_NO_EFFECT.split()),
         **dict.fromkeys(_ZERO.split(), 0),
         **dict.fromkeys(("current_stream", "default_stream"), Stream()),

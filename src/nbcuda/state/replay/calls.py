@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from nbcuda.state.replay.flow import Flow
 
 _ARRAYS = (("torch", "Tensor"), ("numpy", "ndarray"), ("pandas", "DataFrame"), ("builtins", "str"))
+_SETS_UP = re.compile("init|reset|setup")
 _Arguments = dict[int | str, set[Value]]
 
 
@@ -34,6 +36,7 @@ def follow_call(flow: Flow, call: ast.Call) -> set[Value]:
         flow.change(owners | arguments.get(0, set()), deep=False)
     if name in vocabulary.GRADIENT:
         _backward(flow, owners | given)
+        return set()
     shared = owners | given
     for callback in (value.definition for value in given):
         if callback is not None and not isinstance(callback, ast.ClassDef):
@@ -109,12 +112,8 @@ def _magic(flow: Flow, call: ast.Call) -> set[Value]:
 
 def _backward(flow: Flow, outputs: set[Value]) -> None:
     sources = closure(outputs, lambda v: v.computed_from | v.part_of | v.holds)
-    flow.change(
-        value
-        for value in sources
-        if value.definition is None
-        and (not value.live or flow.footprints[value.name].requires_grad)
-    )
+    data = (value for value in sources if value.definition is None)
+    flow.change(data, only=lambda footprint: footprint.requires_grad)
 
 
 def _library_function(flow: Flow, library: str, path: str, arguments: _Arguments) -> None:
@@ -147,12 +146,10 @@ def _call_value(flow: Flow, callees: set[Value], arguments: _Arguments) -> set[V
 
 
 def _call_object(flow: Flow, callee: Value, arguments: _Arguments) -> set[Value]:
+    if _is_module(obj := _live(flow, callee)):
+        _forward(flow, callee, arguments)
+        return set()
     shared = _run_methods(flow, callee, {"forward", "__call__"}, arguments, callee)
-    obj = _live(flow, callee)
-    if issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ())):
-        if any(map(_changes_in_forward, obj.modules())):
-            flow.change([callee])
-        return shared
     if not hasattr(type(obj), "tokenize"):
         flow.change([callee])
     for definition in list(callee.code):  # It may be another name for a function, or a partial.
@@ -160,6 +157,36 @@ def _call_object(flow: Flow, callee: Value, arguments: _Arguments) -> set[Value]
             given = {callee}.union(*arguments.values())
             shared |= flow.run(definition, dict.fromkeys(_parameters(definition), given))
     return shared
+
+
+def _is_module(obj: object) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _forward(flow: Flow, model: Value, arguments: _Arguments) -> None:
+    """A forward pass calls layers by any name, so only a visible write counts as a change."""
+    _run_methods(flow, model, {"forward"}, arguments, Value("self"))
+    methods = (method for method in _methods(model) if not method.name.startswith("__"))
+    stateful = any(map(_changes_in_forward, _live(flow, model).modules()))
+    if stateful or any(_writes_to_self(m) for m in methods if not _SETS_UP.search(m.name)):
+        flow.change([model])
+
+
+def _writes_to_self(method: ast.AST) -> bool:
+    for node in ast.walk(method):
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            name = getattr(node, "attr", "")
+            in_place = vocabulary.is_in_place(name) or name in vocabulary.STORING
+            writes = in_place or not isinstance(node.ctx, ast.Load)
+            if writes and ast.unparse(node).startswith("self."):
+                return True
+    return False
+
+
+def _is_layer(obj: Any, name: str) -> bool:
+    return _is_module(obj) and (
+        name in ("forward", "__call__") or any(name in vars(m)["_modules"] for m in obj.modules())
+    )
 
 
 def _changes_in_forward(module: Any) -> bool:
@@ -176,16 +203,21 @@ def _method(flow: Flow, func: ast.expr, owners: set[Value], arguments: _Argument
     for owner in owners:
         if owner.module or (owner.definition and not on_variable):
             continue
+        if _is_layer(_live(flow, owner), name):
+            _forward(flow, owner, arguments)
+            continue
         shared |= _run_methods(flow, owner, {name}, arguments, owner)
         if is_array(flow, owner):
             flow.change([owner] if vocabulary.changes_array(name) else [])
+        elif name in vocabulary.MOVING:
+            flow.change([owner], only=lambda footprint: footprint.has_module)
         elif name in vocabulary.STORING:
             is_container = type(_live(flow, owner)) in (list, dict, set)
             flow.change([owner], deep=not (on_variable and is_container))
             flow.store([owner], given)
         elif not vocabulary.only_reads(name):
             flow.change([owner])
-            if not vocabulary.is_in_place(name) and name not in ("load_state_dict", "to"):
+            if not vocabulary.is_in_place(name) and name != "load_state_dict":
                 flow.change(v for v in contents(given) if not is_array(flow, v))
                 flow.store([owner], given)
     return shared
@@ -195,12 +227,15 @@ def _run_methods(
     flow: Flow, owner: Value, names: set[str], arguments: _Arguments, instance: Value
 ) -> set[Value]:
     shifted = {k + 1 if isinstance(k, int) else k: v for k, v in arguments.items()}
-    classes = [definition for definition in owner.code if isinstance(definition, ast.ClassDef)]
-    shared: set[Value] = set()
-    for method in (statement for cls in classes for statement in cls.body):
-        if isinstance(method, ast.FunctionDef | ast.AsyncFunctionDef) and method.name in names:
-            shared |= _run(flow, method, {0: {instance}, **shifted})
-    return shared
+    methods = [method for method in _methods(owner) if method.name in names]
+    return set().union(*(_run(flow, method, {0: {instance}, **shifted}) for method in methods))
+
+
+def _methods(owner: Value) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+    bodies = (cls.body for cls in owner.code if isinstance(cls, ast.ClassDef))
+    return [
+        n for body in bodies for n in body if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)
+    ]
 
 
 def _parameters(function: Definition) -> list[str]:

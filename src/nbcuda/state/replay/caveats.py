@@ -69,6 +69,11 @@ def differences(runs: Sequence[Run], cells: Sequence[Needs], total: Needs) -> It
                 f"replaying In[{runs[index].count}] also changes {names}, which its check did not "
                 "bring back; run that cell without %%cudacheck"
             )
+    if twice := sorted({value.name for value in total.unmade if value.cells & total.cells}):
+        yield (
+            f"no replayed cell creates {listed(twice)}, so the replay's changes were made on top "
+            "of the notebook's; rerun the lines that create it in a cell of their own"
+        )
     if unsure := [f"In[{runs[index].count}]" for index in _drawn_afresh(runs, cells, total)]:
         yield (
             f"the random numbers of {', '.join(unsure)} cannot be repeated, so the rebuilt values "

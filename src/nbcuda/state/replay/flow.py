@@ -8,10 +8,10 @@ from __future__ import annotations
 import ast
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nbcuda.state import notebook
-from nbcuda.state.footprints import Footprints
+from nbcuda.state.footprints import Footprint, Footprints
 from nbcuda.state.names import cell_usage, parse
 from nbcuda.state.replay import calls
 from nbcuda.state.replay.lineage import Definition, Needs, Value, closure, contents
@@ -34,7 +34,7 @@ class Flow:
         self._settings: dict[str, Value] = {}
         self._wildcards: set[int] = set()
         self._scopes: list[dict[str, Value]] = []
-        self._entered: set[object] = set()
+        self._results: dict[object, set[Value]] = {}
         self._written: Counter[str] = Counter()
         self._kept: set[str] | None = None
         self._read: set[Value] = set()
@@ -47,7 +47,7 @@ class Flow:
     def follow(self, tree: ast.Module, kept: set[str] | None = None) -> None:
         """Take a cell in. With `kept`, only its effects on those names can be relied on."""
         self.needs.append(Needs())
-        self._written, self._kept, self._entered = _bindings(tree), kept, set()
+        self._written, self._kept, self._results = _bindings(tree), kept, {}
         earlier = dict(self._settings)
         self._block(tree.body)
         if self.needs[-1].calls:
@@ -82,11 +82,20 @@ class Flow:
         self._scopes = scopes
         return filter(None, found)
 
-    def change(self, values: Iterable[Value], *, deep: bool = True) -> None:
+    def change(
+        self,
+        values: Iterable[Value],
+        *,
+        deep: bool = True,
+        only: Callable[[Footprint], bool] | None = None,
+    ) -> None:
+        """Note a change to values or, if `deep`, to anything in them that `only` allows."""
         values = set(values)
         reached = contents(values) if deep else closure(values, lambda value: value.part_of)
         trusted = self._kept is None or any(value.name in self._kept for value in values)
         for value in reached:
+            if only and value.live and not only(self.footprints[value.name]):
+                continue
             if value.module is None and (value in values or self._is_mutable(value)):
                 (value.cells if trusted else value.doubts).add(self._cell)
 
@@ -267,9 +276,9 @@ class Flow:
     def run(self, function: Definition, arguments: dict[str, set[Value]]) -> set[Value]:
         """Follow the body of a notebook's function. Returns what its result may share."""
         key = (function, frozenset(value for values in arguments.values() for value in values))
-        if key in self._entered or len(self._scopes) >= _MAX_DEPTH:
-            return set()
-        self._entered.add(key)
+        if key in self._results or len(self._scopes) >= _MAX_DEPTH:
+            return set(self._results.get(key, ()))
+        self._results[key] = set()
         scope = {name: Value(name, {self._cell}) for name in arguments}
         for name, values in arguments.items():
             if len(values) == 1:
@@ -287,6 +296,7 @@ class Flow:
             self._block(function.body)
             shared = scope["return"].part_of if "return" in scope else set()
         self._scopes.pop()
+        self._results[key] = set(shared)
         return shared
 
 
