@@ -57,7 +57,7 @@ def test_a_crash_in_the_debugger_keeps_the_report(notebook):
 
 
 def test_an_interrupt_quits_it(notebook):
-    answers = ["print('lost' * 2, flush=True); sum(range(10**15))"]
+    answers = ["__import__('os').write(1, b'lost' * 2); sum(range(10**15))"]
     cell = notebook.check("1 / 0", "--debug", answers=answers, interrupt_on="lostlost")
     assert cell.tracebacks[-1] == "CheckFailed: ZeroDivisionError: division by zero"
 

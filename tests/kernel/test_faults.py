@@ -1,5 +1,7 @@
 """Whatever ends a checked cell ends the worker only, and the report says what and where."""
 
+import sys
+
 import pytest
 
 from nbcuda.report import wording
@@ -11,6 +13,16 @@ for thread in range(300):
         f"block: [4,0,0], thread: [{thread},0,0] Assertion `srcIndex < srcSelectDimSize` failed.\n"
     ).encode())
 os.write(2, b"a word from the driver\n")
+"""
+
+# On the CPU, Triton's interpreter runs the same kernel. Its own `device_assert` does nothing there.
+TRITON_KERNEL = """import os
+os.environ["TRITON_INTERPRET"] = "{interpret}"
+import triton, triton.language as tl
+
+@triton.jit(debug=True)
+def below(values, limit):
+    assert tl.load(values) < limit, "too large"
 """
 
 
@@ -47,6 +59,13 @@ def test_a_hard_exit_gives_its_code(notebook):
     assert cell.ok
 
 
+def test_a_kill_is_reported_and_the_next_check_works(notebook):
+    cell = notebook.check("import os, signal; os.kill(os.getpid(), signal.SIGKILL)")
+    assert cell.report.status == "crashed"
+    assert "SIGKILL" in cell.report.error.message
+    assert notebook.check("kept").result == "[1]"
+
+
 def test_exit_ends_the_cell_and_not_the_notebook(notebook):
     cell = notebook.check("exit()\nprint('unreachable')")
     assert (cell.report.status, cell.report.error.type) == ("error", "SystemExit")
@@ -65,14 +84,17 @@ def test_a_fired_assert_is_folded_into_one_entry(notebook, ending):
     assert cell.stderr == "a word from the driver\n"
 
 
-@pytest.mark.gpu
-def test_a_real_assert_leaves_the_notebooks_context_alive(notebook):
-    notebook.define("import torch; ones = torch.ones(3, device='cuda')")
-    cell = notebook.check("torch._assert_async(ones[0] == 0)")
-    assert cell.report.status == "device_error"
-    assert cell.report.device_asserts
-    assert line_of(cell) == (2, "torch._assert_async(ones[0] == 0)")
-    assert notebook.value("ones.sum().item()") == 3
+def test_a_custom_kernels_assert_leaves_the_notebook_usable(notebook, device):
+    pytest.importorskip("triton")
+    (notebook.folder / f"kernels_{device}.py").write_text(
+        TRITON_KERNEL.format(interpret=int(device == "cpu"))
+    )
+    notebook.define(f"import torch; ones = torch.ones(4, device={device!r})")
+    cell = notebook.check(f"from kernels_{device} import below\nbelow[(1,)](ones, 0.5)")
+    assert cell.report.status == {"cpu": "error", "cuda": "device_error"}[device]
+    assert "too large" in cell.report.to_text()
+    assert cell.report.error.frames[0].line == 3
+    assert notebook.value("(ones + 1).sum().item()") == 8
 
 
 def test_a_timeout_stops_a_loop_in_c(notebook):
@@ -82,10 +104,14 @@ def test_a_timeout_stops_a_loop_in_c(notebook):
     assert cell.stdout == "starting\n"
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(100)", "await asyncio.sleep(100)"])
+@pytest.mark.parametrize(
+    "wait", ["time.sleep(100)", "await asyncio.sleep(100)", "sum(range(10**15))"]
+)
 def test_an_interrupt_stops_the_cell(notebook, wait):
     cell = notebook.check(
-        f"import asyncio, time\nprint('waiting'); {wait}", interrupt_on="waiting", timeout=90
+        f"import asyncio, os, time\nos.write(1, b'waiting'); {wait}",
+        interrupt_on="waiting",
+        timeout=90,
     )
     assert cell.report.status == "interrupted"
     assert line_of(cell)[0] == 3
@@ -110,6 +136,19 @@ def test_a_violation_in_a_thread_is_the_cells(notebook):
     assert "ZeroDivisionError" in cell.stderr
     assert "Violation" not in cell.stderr
     assert any("a thread ended with ZeroDivisionError" in text for text in cell.report.warnings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/shm")
+def test_tensors_move_without_shared_memory(notebook):
+    notebook.define("import torch; large = torch.ones(80 << 20, dtype=torch.uint8)")
+    cell = notebook.check(
+        "import os, psutil\n"
+        "both = psutil.Process(), psutil.Process(os.getppid())\n"
+        "files = [f.path for p in both for f in [*p.open_files(), *p.memory_maps()]]\n"
+        "int(large[-1]), [path for path in files if path.startswith('/dev/shm')]"
+    )
+    notebook.define("del large")
+    assert cell.result == "(1, [])"
 
 
 def test_an_input_that_cannot_be_rebuilt_is_named(notebook):

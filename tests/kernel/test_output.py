@@ -91,7 +91,7 @@ def test_a_magic_from_an_extension_works(notebook):
 
 def test_a_flood_of_output_is_capped_with_one_notice(notebook):
     cell = notebook.check(
-        "import os\nfor _ in range(20): print('x' * 10**6); os.write(1, b'y' * 10**6)"
+        "import os\nfor _ in range(50): print('x' * 10**6); os.write(1, b'y' * 10**6)"
     )
     assert cell.ok
     assert len(cell.stdout) == 2_000_000

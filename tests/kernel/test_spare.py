@@ -10,11 +10,20 @@ from support.notebook import Notebook
 
 
 def family(notebook):
+    notebook.value("[t.join() for t in __import__('threading').enumerate() if 'reaper' in t.name]")
+    return descendants(notebook)
+
+
+def descendants(notebook):
     return psutil.Process(notebook.manager.provisioner.pid).children(recursive=True)
 
 
 def spare(notebook):
-    (worker,) = [p for p in family(notebook) if "nbcuda.worker" in " ".join(p.cmdline())]
+    return worker_among(family(notebook))
+
+
+def worker_among(processes):
+    (worker,) = [p for p in processes if "nbcuda.worker" in " ".join(p.cmdline())]
     return worker
 
 
@@ -30,9 +39,10 @@ def test_the_spare_serves_one_check_and_nothing_leaks(notebook):
         directory = connection_file(waiting).parent
         cell = notebook.check("import os; os.getpid(), os.environ['CUDA_LAUNCH_BLOCKING']")
         assert cell.result == f"({waiting.pid}, '1')"
+        processes = family(notebook)
         assert not waiting.is_running()
         assert not directory.exists()
-        usage.append((kernel.num_fds(), kernel.num_threads(), len(family(notebook))))
+        usage.append((kernel.num_fds(), kernel.num_threads(), len(processes)))
     assert usage[0] == usage[1]
     assert notebook.value("'torch' in __import__('sys').modules") is False
 
@@ -43,6 +53,22 @@ def test_the_connection_is_private_and_signed(notebook):
     connection = json.loads(file.read_text())
     assert connection["transport"] == "ipc"
     assert len(connection["key"]) == 64
+
+
+def test_a_message_with_the_wrong_signature_gets_no_answer(notebook):
+    cell = notebook.check(
+        "import zmq\n"
+        "from ipykernel.connect import get_connection_info\n"
+        "from jupyter_client.session import Session\n"
+        "info = get_connection_info(unpack=True)\n"
+        "end = zmq.Context().socket(zmq.DEALER)\n"
+        "end.connect(f\"ipc://{info['ip']}-{info['control_port']}\")\n"
+        "signed = get_ipython().kernel.session.key\n"
+        "for key in (b'wrong', signed):\n"
+        "    sent = Session(key=key).send(end, 'kernel_info_request', {})\n"
+        "Session(key=signed).recv(end, 0)[1]['parent_header']['msg_id'] == sent['msg_id']"
+    )
+    assert cell.result == "True"
 
 
 def test_a_dead_spare_is_passed_over(notebook):
@@ -88,11 +114,13 @@ def test_killing_the_notebook_in_a_check_leaves_nothing(tmp_path):
     temporary.mkdir()
     environment = {**os.environ, "TMPDIR": str(temporary)}
     with Notebook("--CudaCheck.spare=False", env=environment) as notebook:
+        assert notebook.check("1 + 1").result == "2"
         assert family(notebook) == []
         notebook.client.execute("%%cudacheck\nopen('started', 'w').close(); sum(range(10**15))")
         while not (notebook.folder / "started").exists():
             time.sleep(0.05)
-        processes, directory = family(notebook), connection_file(spare(notebook)).parent
+        processes = descendants(notebook)
+        directory = connection_file(worker_among(processes)).parent
         psutil.Process(notebook.manager.provisioner.pid).kill()
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -47,6 +47,10 @@ class Cell:
         return self.stream("stdout")
 
     @property
+    def plain_stdout(self):
+        return _COLOUR.sub("", self.stdout)
+
+    @property
     def stderr(self):
         return self.stream("stderr")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcuda import state
-from nbcuda.kernel import endings
+from nbcuda.kernel import consent, endings
 from nbcuda.kernel.disposable import Worker
 from nbcuda.kernel.execution import Execution
 from nbcuda.kernel.frontend import FrontEnd
@@ -27,6 +27,9 @@ class Job:
         inputs: Names to send besides those that the cell is seen to need.
         outputs: Names to bring back after a clean run.
         timeout: Seconds for the cell itself, not counting the start, the copying or `input()`.
+        device: ``cpu`` to keep the cell and its inputs off the GPU, or ``auto``.
+        replay: Rebuild variables by running earlier cells again.
+        agreed: Do so without asking, even if they were slow or may write files.
         debug: Keep the worker of a cell that failed, for `Check.debug`.
         output_limit: Bytes of output to show.
     """
@@ -35,6 +38,9 @@ class Job:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     timeout: float | None = None
+    device: str = "auto"
+    replay: bool = False
+    agreed: bool = False
     debug: bool = False
     output_limit: int
 
@@ -50,7 +56,9 @@ class Outcome:
 class Check:
     """One job in one worker, which `close` discards. Changes nothing in the notebook."""
 
-    def __init__(self, shell: InteractiveShell, spare: Spare) -> None:
+    def __init__(self, shell: InteractiveShell, spare: Spare, log: state.CellLog) -> None:
+        self._log = log
+        self._replay = state.Replay(cells=(), names=())
         self._shell = shell
         self._front_end = FrontEnd(shell)
         self._spare = spare
@@ -65,9 +73,9 @@ class Check:
         except KeyboardInterrupt:
             return Outcome(endings.interrupted())
         report = outcome.report
-        warnings = tuple(dict.fromkeys([*inputs.warnings, *report.warnings]))
+        warnings = (*self._replay.warnings, *inputs.warnings, *report.warnings)
         notes = (*report.notes, *self._notes(job, report))
-        report = replace(report, warnings=warnings, notes=notes)
+        report = replace(report, warnings=tuple(dict.fromkeys(warnings)), notes=notes)
         return Outcome(report, outcome.values if report.status == "ok" else {})
 
     def debug(self) -> None:
@@ -84,7 +92,12 @@ class Check:
         # An output that the cell changes without naming it, or leaves alone, must go out as well.
         defined = self._shell.user_ns
         kept = [name for name in job.outputs if name in defined and not _mentions(job.cell, name)]
-        return state.pack_inputs(self._shell, job.cell, (*job.inputs, *kept))
+        include = (*job.inputs, *kept)
+        replay = None
+        if job.replay:
+            self._replay = replay = state.plan_replay(self._shell, self._log, job.cell, include)
+            consent.obtain(self._front_end, replay, agreed=job.agreed)
+        return state.pack_inputs(self._shell, job.cell, include, replay=replay, device=job.device)
 
     def _execute(self, job: Job, inputs: state.Parcel) -> Outcome:
         front_end = self._front_end
@@ -94,6 +107,10 @@ class Check:
             "config": front_end.display_config(),
             "outputs": job.outputs,
             "output_limit": job.output_limit,
+            "device": job.device,
+            "gpu_bytes": inputs.gpu_bytes,
+            "context_dead": state.context_is_dead(),
+            "replay": [(cell.count, cell.source) for cell in self._replay.cells],
             "debug": job.debug and front_end.allows_input,
         }
         self._worker = self._spare.take()

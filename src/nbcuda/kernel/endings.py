@@ -42,7 +42,11 @@ def last_frames(child: Child, front_end: FrontEnd, cell: str) -> tuple[Frame, ..
     lines = dict(enumerate(cell.splitlines(), start=2))
 
     def describe(call: stacks.Call) -> Frame:
-        if Path(call.file).parent == child.directory:
+        folder = Path(call.file).parent
+        if folder.parent == child.directory and folder.name.isdigit():  # a replayed cell
+            count = int(folder.name)
+            return _frame(call, count, front_end.source_line(count, call.line))
+        if folder == child.directory:
             return _frame(call, front_end.execution_count, lines.get(call.line, ""))
         return _frame(call, counts.get(call.file), linecache.getline(call.file, call.line))
 

@@ -54,6 +54,11 @@ class FrontEnd:
         sources = {name: "".join(entry[2]).strip() for name, entry in files.items()}
         return {name: counts[source] for name, source in sources.items() if source in counts}
 
+    def source_line(self, count: int, line: int) -> str:
+        """A line of the cell that ran as ``In[count]``, or an empty one."""
+        cells = self.shell.history_manager.input_hist_raw[count : count + 1]
+        return "".join("".join(cells).splitlines()[line - 1 : line])
+
     def display_config(self) -> dict[str, dict[str, Any]]:
         """The settings that decide what a cell shows."""
         inline = self.shell.config.get("InlineBackend", {})

@@ -14,6 +14,7 @@ from traitlets import Bool, Int, observe
 from nbcuda import state, views
 from nbcuda.kernel import Check, Job, Outcome, Spare
 from nbcuda.magics import flags
+from nbcuda.magics.hints import Hints
 from nbcuda.report import Failure, Report, remember, wording
 
 
@@ -39,15 +40,24 @@ class CudaCheck(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         self._spare = Spare(widgets=hasattr(shell, "kernel"))
+        self._log = state.CellLog(shell)
+        self._hints = Hints()
+        # A replayed cell may load the extension in a check's own worker, which needs no spare.
+        self._in_worker = getattr(shell, "disposable", False)
+        callbacks = {"pre_run_cell": self._log.before, "post_run_cell": self._after_cell}
+        self._callbacks = {} if self._in_worker else callbacks
         super().__init__(shell)
 
     def start(self) -> None:
-        self.shell.events.register("post_run_cell", self._after_cell)
+        for event, callback in self._callbacks.items():
+            self.shell.events.register(event, callback)
         atexit.register(self._spare.close)
+        self._hints.loaded()
         self._warm()
 
     def stop(self) -> None:
-        self.shell.events.unregister("post_run_cell", self._after_cell)
+        for event, callback in self._callbacks.items():
+            self.shell.events.unregister(event, callback)
         atexit.unregister(self._spare.close)
         self._spare.close()
 
@@ -69,6 +79,12 @@ class CudaCheck(Magics):
         help="Bring these variables back to the notebook after a clean run.",
     )
     @magic_arguments.argument(
+        "--device",
+        default="auto",
+        metavar="auto|cpu",
+        help="With cpu, the copies and whatever the cell sends to a GPU land on the CPU.",
+    )
+    @magic_arguments.argument(
         "--timeout", metavar="SECONDS", help="Stop the cell when it has run for this long."
     )
     @magic_arguments.argument(
@@ -76,6 +92,14 @@ class CudaCheck(Magics):
         dest="raise_error",
         action="store_false",
         help="Let Run All go on whatever the report says.",
+    )
+    @magic_arguments.argument(
+        "--replay",
+        action="store_true",
+        help="Rebuild lost variables by running again the cells that made them.",
+    )
+    @magic_arguments.argument(
+        "--yes", action="store_true", help="Let --replay repeat slow cells and those that write."
     )
     @magic_arguments.argument(
         "--debug", action="store_true", help="If the cell fails, open the debugger at that line."
@@ -87,7 +111,7 @@ class CudaCheck(Magics):
         The notebook's variables and CUDA context stay as they are, but files that the cell writes
         are real. `nbcuda.last_report()` returns the report.
         """
-        with contextlib.closing(Check(self.shell, self._spare)) as check:
+        with contextlib.closing(Check(self.shell, self._spare, self._log)) as check:
             outcome, raise_error = self._run(check, line, cell)
             remember(outcome.report)
             self.shell.push(outcome.values)
@@ -114,11 +138,18 @@ class CudaCheck(Magics):
             raise UsageError("the cell is empty; put the code to check below the %%cudacheck line")
         if cell.lstrip().startswith("%%cudacheck"):
             raise UsageError("the cell starts with %%cudacheck twice; remove one")
+        if arguments.device not in ("auto", "cpu"):
+            raise UsageError(f"--device takes auto or cpu, not `{arguments.device}`")
+        if arguments.yes and not arguments.replay:
+            raise UsageError("--yes answers a question that only --replay asks; add --replay")
         job = Job(
             cell=cell,
             inputs=flags.names("-i", arguments.inputs),
             outputs=flags.names("-o", arguments.outputs),
             timeout=None if arguments.timeout is None else flags.seconds(arguments.timeout),
+            device=arguments.device,
+            replay=arguments.replay,
+            agreed=arguments.yes,
             debug=arguments.debug,
             output_limit=self.output_limit,
         )
@@ -128,16 +159,19 @@ class CudaCheck(Magics):
         return job, arguments.raise_error
 
     def _after_cell(self, result: ExecutionResult | None) -> None:
+        self._log.after(result)
+        error = result.error_in_exec if result else None
+        # A check's failure may quote an assert, but one that fired in the worker.
+        self._hints.cell_ended(None if isinstance(error, CheckFailed | UsageError) else error)
         # IPython refuses a magic with no body before calling it.
-        if result and isinstance(result.error_in_exec, UsageError):
+        if result and isinstance(error, UsageError):
             source = result.info.raw_cell if result.info else None
             if source and source.lstrip().startswith("%%cudacheck"):
-                _remember_refusal(result.error_in_exec)
+                _remember_refusal(error)
         self._warm()
 
     def _warm(self) -> None:
-        # A check's own worker has no use for a spare.
-        if self.spare and not getattr(self.shell, "disposable", False):
+        if self.spare and not self._in_worker:
             # If no process can be started now, the next check will try again and say why.
             with contextlib.suppress(OSError):
                 self._spare.warm(state.modules_to_preload(self.shell))

@@ -70,6 +70,7 @@ def _warm_up() -> None:
     import torch
 
     from nbcuda import checking, scan, state  # noqa: F401
+    from nbcuda.worker import replay  # noqa: F401
 
     if torch.version.cuda:
         scan.warm_up()

@@ -51,36 +51,49 @@ class WorkerKernel(IPythonKernel):
     ) -> dict[str, Any]:
         reply = {"status": "ok", "execution_count": self._job["count"], "payload": []}
         if self._post_mortem:
-            with self._taking_input(allow_stdin):
+            with self._taking_input(allow_stdin), self._on_device():
                 self._post_mortem.interact()
             return reply
-        try:
-            from nbcuda.worker.watch import Watch
+        from nbcuda.worker.replay import ReplayFailed
+        from nbcuda.worker.watch import Watch
 
-            differences = self._restore(code)
-            with Watch(self.shell, code) as watch:
-                self._channel.send(running=True)
-                # In a cell that awaits, an interrupt takes effect only when the loop next wakes.
-                PeriodicCallback(lambda: None, 50).start()
-                reply = await super().do_execute(code, silent, allow_stdin=allow_stdin)
-                signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            with self._on_device():
+                with self._taking_input(allow_stdin):
+                    differences = self._restore(code)
+                with Watch(self.shell, code) as watch:
+                    self._channel.send(running=True)
+                    # In a cell that awaits, an interrupt takes effect only when the loop wakes.
+                    PeriodicCallback(lambda: None, 50).start()
+                    reply = await super().do_execute(code, silent, allow_stdin=allow_stdin)
+                    signal.signal(signal.SIGINT, signal.SIG_IGN)
             report = watch.report()
             report = replace(report, warnings=(*differences, *report.warnings))
-            if self._job["debug"] and report.status != "interrupted":
-                self._post_mortem = PostMortem.of(watch.culprit)
-            self._send_report(report)
+            self._send_report(report, watch.culprit)
             if report.status == "ok" and self._job["outputs"]:
                 self._send_outputs(report)
+        # ipykernel would log these and carry on, with the notebook left waiting.
+        except ReplayFailed as failure:
+            self._give_up(failure.report, failure.culprit)
         except BaseException as error:
-            # ipykernel would log this and carry on, with the notebook left waiting.
-            self._channel.send(report=_failed(Report(status="error"), error).to_json())
-            # The notebook may be in the middle of sending the inputs.
-            self._channel.close()
+            self._give_up(_failed(Report(status="error"), error), None)
         return reply
 
-    def _send_report(self, report: Report) -> None:
+    def _on_device(self) -> contextlib.AbstractContextManager[None]:
+        from nbcuda import state
+
+        return state.redirect_to_cpu() if self._job["device"] == "cpu" else contextlib.nullcontext()
+
+    def _give_up(self, report: Report, culprit: BaseException | None) -> None:
+        self._send_report(report, culprit)
+        # The notebook may be in the middle of sending the inputs.
+        self._channel.close()
+
+    def _send_report(self, report: Report, culprit: BaseException | None) -> None:
         import torch
 
+        if self._job["debug"] and report.status != "interrupted":
+            self._post_mortem = PostMortem.of(culprit)
         can_debug = self._post_mortem is not None
         # A line typed in the debugger may yet initialise CUDA.
         may_hold_gpu = torch.cuda.is_initialized() or (can_debug and bool(torch.version.cuda))
@@ -96,6 +109,7 @@ class WorkerKernel(IPythonKernel):
 
     def _restore(self, cell: str) -> tuple[str, ...]:
         from nbcuda import state
+        from nbcuda.worker.replay import replay
 
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, Stream):
@@ -103,9 +117,17 @@ class WorkerKernel(IPythonKernel):
                 stream.journal = Journal(self._directory, stream.name, self._job["output_limit"])
         self.shell.expect(cell, self._job["count"], self._job["cells"], self._directory)
         self._configure(Config(self._job["config"]))
-        differences = state.unpack_inputs(self.shell, self._channel.socket)
+        dead = self._job["context_dead"]
+        if problem := state.memory_problem(self._job["gpu_bytes"], context_dead=dead):
+            raise state.StateError(problem)
+        unchecked: list[str] = []
+        differences = state.unpack_inputs(
+            self.shell,
+            self._channel.socket,
+            rebuild=lambda: unchecked.extend(replay(self.shell, self._job["replay"], dead)),
+        )
         warnings.filterwarnings("ignore", "To exit: use 'exit'")
-        return differences
+        return (*differences, *unchecked)
 
     def _configure(self, config: Config) -> None:
         self.shell.update_config(config)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -29,6 +30,16 @@ class _Compiler(CachingCompiler):
         self._count = count
         self._names: dict[str, str] = {}
         self.body: str | None = None
+
+    @contextlib.contextmanager
+    def filing_under(self, count: int) -> Iterator[None]:
+        """Use an earlier cell's count for a while, and a folder of that name."""
+        before = self._directory, self._count, self._names
+        self._directory, self._count, self._names = self._directory / str(count), count, {}
+        try:
+            yield
+        finally:
+            self._directory, self._count, self._names = before
 
     def get_code_name(self, raw_code: str, transformed_code: str, number: int) -> str:
         name = str(self._directory / f"cell-{len(self._names)}.py")
@@ -73,6 +84,18 @@ class WorkerShell(ZMQInteractiveShell):
         self.execution_count = count
         self.compile = _Compiler(directory, count, earlier)
         self._offsets = _offsets(cell)
+
+    @contextlib.contextmanager
+    def as_earlier_cell(self, count: int, source: str) -> Iterator[None]:
+        """Label `source` as ``In[count]``, which has no ``%%cudacheck`` line to allow for."""
+        assert isinstance(self.compile, _Compiler)
+        offsets = self._offsets
+        self._offsets = {part: lines - 1 for part, lines in _offsets(source).items()}
+        try:
+            with self.compile.filing_under(count):
+                yield
+        finally:
+            self._offsets = offsets
 
     def transform_cell(self, raw_cell: str) -> str:
         offset = self._offsets.get(_outline(raw_cell), 0)

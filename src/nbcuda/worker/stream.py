@@ -14,6 +14,7 @@ class Stream(OutStream):
     """Keeps a journal, because ipykernel holds text back for a moment and a crash would lose it."""
 
     journal: Journal | None = None
+    muted = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -25,6 +26,8 @@ class Stream(OutStream):
     def write(self, string: str) -> int:
         if not isinstance(string, str):
             raise TypeError(f"write() argument must be str, not {type(string).__name__}")
+        if self.muted:
+            return len(string)
         if os.getpid() != self._owner:
             # A fork, such as a DataLoader's worker, can reach the notebook directly.
             with open(self.fileno(), "wb", closefd=False) as pipe:

@@ -1,0 +1,85 @@
+"""Running earlier cells again, under the checks and out of sight."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from IPython.utils.capture import capture_output
+
+from nbcuda.report import Report
+from nbcuda.worker.shell import WorkerShell
+from nbcuda.worker.stream import Stream
+from nbcuda.worker.watch import Watch
+
+
+class ReplayFailed(Exception):
+    """Carries the report of the replayed cell that failed, and the exception to debug."""
+
+    def __init__(self, report: Report, culprit: BaseException | None) -> None:
+        self.report, self.culprit = report, culprit
+
+
+def replay(shell: WorkerShell, cells: Sequence[tuple[int, str]], context_dead: bool) -> list[str]:
+    """Run each count's source, and return the checks' warnings. Raises ReplayFailed."""
+    warnings: list[str] = []
+    for done, (count, source) in enumerate(cells, start=1):
+        with (
+            _showing(f"replaying In[{count}], {done} of {len(cells)}"),
+            _quiet(shell),
+            shell.as_earlier_cell(count, source),
+            Watch(shell, source) as watch,
+        ):
+            shell.run_cell(source)
+        report = watch.report()
+        if report.status != "ok":
+            notes = _explain(report, count, context_dead)
+            raise ReplayFailed(replace(report, notes=tuple(notes)), watch.culprit)
+        warnings += report.warnings
+    return warnings
+
+
+def _explain(report: Report, count: int, context_dead: bool) -> Iterator[str]:
+    yield f"this happened while replaying In[{count}]; the checked cell did not run"
+    if report.error and "CUDA" in report.error.message and "out of memory" in report.error.message:
+        if context_dead:
+            yield (
+                "the rebuilt variables won't fit beside the memory that the notebook's dead CUDA "
+                "context still holds; add `--device cpu`, or restart the kernel to free it"
+            )
+        else:
+            yield "the rebuilt variables won't fit beside the notebook's own; add `--device cpu`"
+
+
+@contextlib.contextmanager
+def _showing(progress: str) -> Iterator[None]:
+    print(f"\r{progress}", end="", flush=True)
+    try:
+        yield
+    finally:
+        print(f"\r{' ' * len(progress)}\r", end="", flush=True)
+
+
+@contextlib.contextmanager
+def _quiet(shell: Any) -> Iterator[None]:
+    """Hide all but tracebacks. The streams stay in place, since a logger may hold on to one."""
+    settings = shell.ast_node_interactivity, shell.loop_runner
+    shell.ast_node_interactivity, shell.loop_runner = "none", _run_in_another_loop
+    Stream.muted = True
+    try:
+        with capture_output(stdout=False, stderr=False):
+            yield
+    finally:
+        Stream.muted = False
+        shell.ast_node_interactivity, shell.loop_runner = settings
+
+
+def _run_in_another_loop(cell: Coroutine[Any, Any, object]) -> object:
+    """For a cell that awaits: the kernel's own loop is busy with this very request."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, asyncio.run, cell).result()

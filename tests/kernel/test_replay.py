@@ -1,0 +1,130 @@
+"""--replay, --device cpu, and what a notebook with a dead CUDA context is told."""
+
+import pytest
+from support.notebook import Notebook
+
+ASSERT = "RuntimeError('CUDA error: device-side assert triggered')"
+
+
+@pytest.fixture(autouse=True)
+def fresh(notebook):
+    notebook.define("%reset -f")
+    notebook.define(f"import os, torch\nnotebook_pid = {notebook.manager.provisioner.pid}")
+
+
+def test_cells_are_listed_and_then_run_quietly(notebook):
+    made = notebook.define(
+        "import logging, sys\nlog = logging.Logger('log')\n"
+        "log.addHandler(logging.StreamHandler(sys.stdout))\n"
+        "pids = [os.getpid()]\nprint('noise' * 2); display('noise'); 'noise'"
+    )
+    notebook.define("unrelated = 1")
+    changed = notebook.define("pids.append(len(pids))")
+    cell = notebook.check("log.error('heard')\npids == [os.getpid(), 1]", "--replay")
+    assert [content["data"] for content in cell.contents("execute_result")] == [
+        {"text/plain": "True"}
+    ]
+    listing, _, rest = cell.stdout.partition("\r")
+    assert f"In[{made.count}]" in listing
+    assert f"In[{changed.count}]" in listing
+    assert f"replaying In[{changed.count}]" in rest
+    assert rest.endswith("\rheard\n")
+    assert "unrelated" not in cell.stdout
+    assert "noisenoise" not in cell.stdout
+    assert len(cell.displays) == 1
+
+
+def test_a_cell_that_writes_is_repeated_only_by_agreement(notebook):
+    notebook.define("with open('runs', 'a') as file: written = file.write('x')")
+    runs = notebook.folder / "runs"
+    for answers in (None, ["no"], [""]):
+        cell = notebook.check("written", "--replay", answers=answers)
+        assert not cell.ok
+        assert "`--yes`" in cell.stderr
+    assert notebook.check("written").result == "1"
+    assert runs.read_text() == "x"
+    assert notebook.check("written", "--replay", answers=["y"]).result == "1"
+    assert notebook.check("written", "--replay --yes").result == "1"
+    assert runs.read_text() == "xxx"
+
+
+def test_a_violation_in_a_replayed_cell_has_that_cells_label(notebook):
+    made = notebook.define(
+        "\nrow = torch.tensor([0 if os.getpid() == notebook_pid else 3])\nbad = torch.ones(3)[row]"
+    )
+    cell = notebook.check("bad", "--replay --yes --debug", answers=["row * 14", "quit"])
+    frame = cell.report.findings[0].frames[0]
+    assert (frame.file, frame.line) == (f"Cell In[{made.count}]", 3)
+    assert f"while replaying In[{made.count}]" in cell.report.notes[0]
+    assert "tensor([42])" in cell.stdout
+
+
+def test_a_crash_in_a_replayed_cell_has_its_line(notebook):
+    source = "bad = os.getpid() == notebook_pid or os.abort()"
+    made = notebook.define(source)
+    frame = notebook.check("bad", "--replay --yes").report.error.frames[0]
+    assert (frame.file, frame.source) == (f"Cell In[{made.count}]", source)
+
+
+def test_running_out_of_memory_in_a_replay_is_explained(notebook):
+    notebook.define(
+        "def load():\n"
+        "    if os.getpid() != notebook_pid: raise torch.OutOfMemoryError('CUDA out of memory')\n"
+        "model = load()"
+    )
+    assert "won't fit beside" in notebook.check("model", "--replay --yes").report.to_text()
+
+
+def test_a_replayed_cell_can_ask_for_input(notebook):
+    notebook.run("name = input()", answers=["Ada"])
+    cell = notebook.check("name", "--replay --yes", answers=["Grace"])
+    assert cell.result == "'Grace'"
+
+
+def test_gpu_code_is_checked_on_the_cpu(notebook, device):
+    notebook.define(f"embed = torch.nn.Embedding(3, 2).to({device!r})")
+    cell = notebook.check(
+        "embed.cuda()(torch.tensor([3], device='cuda'))",
+        "--device cpu --debug",
+        answers=["torch.ones(1).cuda() * 42", "quit"],
+    )
+    assert cell.report.findings[0].device == "cpu"
+    assert "tensor([42.])" in cell.stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "hints"),
+    [
+        (f"raise {ASSERT}", 1),
+        (f"raise ValueError('the step failed') from {ASSERT}", 1),
+        (f"get_ipython().run_cell({f'raise {ASSERT}'!r}).raise_error()", 1),
+        (f"%%cudacheck\nraise {ASSERT}", 0),
+        ("raise RuntimeError('CUDA out of memory')", 0),
+    ],
+)
+def test_an_assert_in_the_notebook_gets_one_hint(notebook, code, hints):
+    cell = notebook.run(code)
+    assert not cell.ok
+    assert cell.stderr.count("%%cudacheck --replay") == hints
+    assert len(cell.stderr.splitlines()) == 2 * hints
+
+
+def test_a_dead_context_is_noticed_and_its_variables_are_rebuilt(device):
+    with Notebook() as notebook:
+        notebook.define("%unload_ext nbcuda")
+        notebook.define(f"import torch\ntable = torch.zeros(3, device={device!r})")
+        notebook.define("table += 2")
+        if device == "cuda":
+            assert not notebook.run("table[torch.tensor([3], device='cuda')].item()").ok
+        else:
+            notebook.define(
+                "from unittest import mock\n"
+                "mock.patch('torch.cuda.is_initialized', return_value=True).start()\n"
+                f"mock.patch('torch.cuda.synchronize', side_effect={ASSERT}).start()"
+            )
+        assert "%%cudacheck --replay" in notebook.define("%load_ext nbcuda").stderr
+        if device == "cuda":
+            refusal = notebook.check("table.tolist()").stderr
+            assert "`table`" in refusal
+            assert "--replay" in refusal
+        assert notebook.check("table.tolist()", "--replay").result == "[2.0, 2.0, 2.0]"
