@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
+COLAB := build/colab
 QUICKSTART := examples/notebooks/quickstart.ipynb
 
-.PHONY: demo lab test lint bench test-gpu bench-gpu docs clean
+.PHONY: demo lab test test-colab lint bench test-gpu bench-gpu docs clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python tools/run_notebook.py $(QUICKSTART) build/quickstart.html
@@ -15,6 +16,9 @@ lab: $(VENV)/.lab
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -rs -m "not gpu" $(ARGS)
 
+test-colab: $(COLAB)/.ready
+	$(COLAB)/bin/python -m pytest -rs -m "not gpu" tests/kernel/test_main_path.py $(ARGS)
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,6 +27,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/guard_overhead.py
 	$(BIN)/python benchmarks/large_finding.py
+	$(BIN)/python benchmarks/check_speed.py
 
 docs: $(VENV)/.demo
 	$(BIN)/python tools/list_checks.py docs/checks.md
@@ -53,4 +58,14 @@ $(VENV)/.pip:
 # One stamp for each dependency group in pyproject.toml.
 $(VENV)/.demo $(VENV)/.lab $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@
+
+# Colab's versions come first, and installing nbcuda on top of them must change none.
+$(COLAB)/.ready: pyproject.toml tests/colab.txt
+	$(PYTHON) -m venv --clear $(COLAB)
+	$(COLAB)/bin/python -m pip install --quiet --no-compile --requirement tests/colab.txt
+	$(COLAB)/bin/python -m pip freeze > $(COLAB)/before.txt
+	$(COLAB)/bin/python -m pip install --quiet --editable .
+	$(COLAB)/bin/python -m pip freeze > $(COLAB)/after.txt
+	@if grep -vxFf $(COLAB)/after.txt $(COLAB)/before.txt; then echo "installing nbcuda replaced these"; exit 1; fi
 	touch $@

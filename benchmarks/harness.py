@@ -16,10 +16,11 @@ import torch
 
 @dataclass
 class Variant:
-    """`work` is timed inside a fresh `context`, after one call that is not."""
+    """`work` is timed inside a fresh `context`, after one call that is not if `rehearse`."""
 
     work: Callable[[], object]
     context: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+    rehearse: bool = True
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -45,7 +46,8 @@ def interleaved(
         first = turn % len(order)
         for name, variant in order[first:] + order[:first]:
             with variant.context():
-                variant.work()
+                if variant.rehearse:
+                    variant.work()
                 start = _now()
                 for _ in range(calls):
                     variant.work()
@@ -63,9 +65,9 @@ def verdict(met: bool) -> str:
 
 
 @contextlib.contextmanager
-def extra_memory() -> Iterator[list[float]]:
+def extra_memory(of: psutil.Process | None = None) -> Iterator[list[float]]:
     """Yields a list that ends up holding the peak growth of resident memory, in MiB."""
-    process, stop, peak = psutil.Process(), threading.Event(), [0.0]
+    process, stop, peak = of or psutil.Process(), threading.Event(), [0.0]
     before = process.memory_info().rss
 
     def sample() -> None:

@@ -16,7 +16,12 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("command", "goals"),
-    [("guard_overhead.py", 3), ("large_finding.py", 2), ("gpu_goals.py --device cpu", 3)],
+    [
+        ("guard_overhead.py", 4),
+        ("large_finding.py", 2),
+        ("gpu_goals.py --device cpu", 3),
+        ("check_speed.py", 6),
+    ],
 )
 def test_a_benchmark_reports_each_goal(command, goals):
     arguments = [sys.executable, *command.split(), "--quick"]
