@@ -137,6 +137,18 @@ def test_nothing_before_a_reset_is_replayed(tmp_path):
     assert both_ways(tmp_path, setup, "x", replay=True).replayed == [4]
 
 
+def test_output_of_a_replay_is_an_instance_of_the_notebooks_class(tmp_path):
+    options = {"replay": True, "outputs": ["c"], "after": "type(c) is C, c.n"}
+    assert both_ways(tmp_path, "class C: pass\nc = C()", "c.n = 1", **options).after == "(True, 1)"
+
+
+def test_rebuilt_variable_is_still_its_modules_global(tmp_path):
+    (tmp_path / "mine.py").write_text("import torch; t = torch.zeros(1)")
+    setup = ["import sys; sys.path.insert(0, '.'); import mine; from mine import t", "t.add_(1)"]
+    outcome = both_ways(tmp_path, setup, "t is mine.t, t", replay=True)
+    assert outcome.there == "(True, tensor([1.]))"
+
+
 @pytest.fixture
 def dead(device, tmp_path):
     """Run a cell after the context has died. In the setup, `put` moves a tensor to the GPU."""

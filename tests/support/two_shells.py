@@ -4,9 +4,9 @@ Both are forked from a server that has only imported libraries, so each starts c
 """
 
 import contextlib
-import json
 import multiprocessing
 import os
+import pickle
 import socket
 import traceback
 from dataclasses import dataclass, field
@@ -101,7 +101,7 @@ def _notebook(connection, setup, cell, options):
     except state.StateError as error:
         return {"there": f"{type(error).__name__}: {error}"}
     cells = replay.cells if replay else ()
-    script = json.dumps([each.source for each in cells]).encode()
+    script = pickle.dumps([each.source for each in cells])
     connection.sendall(len(script).to_bytes(4, "big") + script)
     parcel.send(connection)
     facts |= {"names": parcel.names, "nbytes": parcel.nbytes, "gpu_bytes": parcel.gpu_bytes}
@@ -121,7 +121,7 @@ def _worker(connection, cell, options):
     shell = new_shell()
     if not (size := connection.recv(4, socket.MSG_WAITALL)):
         return {}
-    script = json.loads(connection.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
+    script = pickle.loads(connection.recv(int.from_bytes(size, "big"), socket.MSG_WAITALL))
 
     def rebuild():
         for source in script:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING
 
@@ -43,10 +44,10 @@ def pack_inputs(
             raise StateError(f"-i names `{name}`, which is not defined in the notebook")
     settings = capture_settings()
     dead = context_is_dead()
-    lost = _lost_variables(shell, cell, include, replay) if dead else None
     if dead:
         from nbcuda.state.torch_settings import cuda_seed_only
 
+        _refuse_lost_variables(shell, cell, include, replay)
         settings |= cuda_seed_only(sys.modules["torch"])
     tree = parse(notebook.to_python(shell, cell))
     refused: dict[str, str] = {}
@@ -54,7 +55,7 @@ def pack_inputs(
         packer = Packer(shell, to_worker=True)
         packer.context_dead, packer.to_cpu = dead, device == "cpu"
         try:
-            parcel = _Collector(packer, tree, include, refused, replay, lost).collect(settings)
+            parcel = _Collector(packer, tree, include, refused, replay).collect(settings)
             break
         except _Refused as error:  # The pickle is broken off midway, so start again without it.
             refused[error.name] = error.what
@@ -63,15 +64,13 @@ def pack_inputs(
     return parcel
 
 
-def _lost_variables(
+def _refuse_lost_variables(
     shell: InteractiveShell, cell: str, include: Sequence[str], replay: Replay | None
-) -> Callable[[str], bool]:
-    """Tells which variables went down with the context. Raises if the cell cannot do without."""
+) -> None:
     footprints = Footprints(shell)
     needed = set(footprints.needed_by(cell, include)).difference(replay.names if replay else ())
     if lost := sorted(name for name in needed if footprints[name].on_gpu):
         raise ContextLost(lost)
-    return lambda name: bool(footprints[name].on_gpu)
 
 
 class _Refused(Exception):
@@ -89,10 +88,9 @@ class _Collector:
         include: Sequence[str],
         refused: dict[str, str],
         replay: Replay | None,
-        is_lost: Callable[[str], bool] | None,
     ) -> None:
         shell = packer.shell
-        self._replay, self._is_lost = replay, is_lost
+        self._replay = replay
         self._shell, self._tree, self._include, self._refused = shell, tree, include, refused
         self._cell = cell_usage(tree)
         self._cells = notebook.Cells.of(shell)
@@ -150,6 +148,8 @@ class _Collector:
         for name in replay.names:
             if issubclass(type(value := self._shell.user_ns[name]), type):
                 self._packer.rebuilt_classes[id(value)] = name
+                ticket = loading.issue_ticket(value)
+                self._packer.defer(loading.build_with_ticket, ticket, loading.variable, (name,))
         for usage in replay.usages:
             self._want(usage, required=True)
 
@@ -178,7 +178,7 @@ class _Collector:
     def _pack_variable(self, name: str, required: bool) -> None:
         value = self._shell.user_ns[name]
         unmovable = self._packer.unmovable
-        if self._is_lost and self._is_lost(name):
+        if self._packer.context_dead and self._footprints[name].on_gpu:
             self._left_behind[name] = f"{ContextLost([name])}, with `-i {name}`"
             return
         if what := self._refused.get(name):
@@ -231,7 +231,9 @@ class _Collector:
         submodules = list(modules.submodules_named(reached, self._identifiers))
         yield len, (submodules,)  # Loading the argument imports them.
         for module in modules.own_modules(reached | {m.__name__ for m in submodules}):
-            yield from ((apply_patch, patch) for patch in patches.module_data(module))
+            for patch in patches.module_data(module):
+                if not self._is_rebuilt_by_import(patch[2]):
+                    yield apply_patch, patch
             if modules.is_stale(module):
                 self._packer.warnings.append(
                     f"`{module.__name__}` has changed on disk since the notebook imported it, and "
@@ -241,6 +243,19 @@ class _Collector:
             from nbcuda.state.torch_objects import operators_named
 
             yield from operators_named(self._identifiers | reached)
+
+    def _is_rebuilt_by_import(self, value: object) -> bool:
+        """Whether a module's global is lost, or is part of what the replay rebuilds."""
+        if self._replay is None and not self._packer.context_dead:
+            return False
+        footprint = self._footprints.of(value)
+        rebuilt = (self._footprints[name] for name in (self._replay.names if self._replay else ()))
+        is_lost = self._packer.context_dead and bool(footprint.on_gpu)
+        return is_lost or any(footprint.mutable & other.mutable for other in rebuilt)
+
+    @functools.cached_property
+    def _footprints(self) -> Footprints:
+        return Footprints(self._shell)
 
     def _rules(self) -> Iterator[loading.Call]:
         imported = _imported_by(self._tree)
