@@ -12,6 +12,7 @@ import nbcuda
 
 TOOLS = {
     "guard": nbcuda.guard,
+    "trace": lambda: nbcuda.guard(trace=True),
     "DebugMode": DebugMode,
     "detect_anomaly": torch.autograd.detect_anomaly,
 }
@@ -40,6 +41,8 @@ def main() -> None:
             ", ".join(f"{tool} {value:.2f}x" for tool, value in ratios.items()),
             f"[guard at most {limit}x: {harness.verdict(ratios['guard'] <= limit)}]",
         )
+        if make is workloads.training_step:
+            print(f"  [trace at most 2x: {harness.verdict(ratios['trace'] <= 2)}]")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import pickle
 import subprocess
 import sys
@@ -41,6 +42,7 @@ def test_leaving_restores_the_dispatcher():
     assert type(caught.value) is IndexError
 
 
+@pytest.mark.filterwarnings("ignore:the code caught")
 def test_nested_guards():
     before = dispatcher()
     with nbcuda.guard():
@@ -80,7 +82,7 @@ def test_a_violation_is_both_of_torchs_errors_and_pickles():
 
 
 def test_a_swallowed_violation_becomes_one_warning():
-    with nbcuda.guard():
+    with pytest.warns(RuntimeWarning, match="caught an error"), nbcuda.guard():  # noqa: PT031
         for _ in range(3):
             with contextlib.suppress(IndexError):
                 TABLE[BAD]
@@ -208,6 +210,49 @@ with nbcuda.guard():
 assert not nbcuda.last_report().warnings
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_operators_that_compile_internally_keep_their_gradients():
+    def gradient():
+        w, x = torch.ones(3, requires_grad=True), torch.ones(3)
+        chosen = torch.cond(x.sum() > 0, lambda a: (a * w).sum(), lambda a: (a - w).sum(), (x,))
+        return torch.autograd.grad(chosen + w.sum(), w)[0].tolist()
+
+    for trace in (False, True):
+        with nbcuda.guard(trace):
+            assert gradient() == [2, 2, 2]
+        assert nbcuda.last_report().warnings == ()
+
+
+def test_a_guard_inside_a_compiled_function_is_refused():
+    @torch.compile(backend="eager")
+    def look_up(index):
+        with nbcuda.guard():
+            return TABLE[index]
+
+    with pytest.raises(RuntimeError, match="around the compiled function"):
+        look_up(GOOD)
+
+
+def test_an_interrupt_at_any_moment_leaves_the_checks_on():
+    def interrupting(countdown):
+        def tracer(frame, event, argument):
+            if event == "call" and next(countdown) == 0:
+                raise KeyboardInterrupt
+
+        return tracer
+
+    with nbcuda.guard():
+        for moment in range(20):
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(interrupting(itertools.count(moment, -1)))
+                TABLE[GOOD]
+            sys.setprofile(None)
+        TABLE[GOOD]
+        with nbcuda.guard():
+            TABLE[GOOD]
+        assert nbcuda.last_report().calls_checked == 1
 
 
 def test_memory_does_not_grow_with_the_steps():

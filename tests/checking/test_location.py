@@ -1,5 +1,6 @@
 """Where a finding says the fault is: line, expression and module."""
 
+import collections
 import types
 
 import pytest
@@ -31,6 +32,7 @@ def test_the_running_expression_is_marked():
 embed = nn.Embedding(3, 3)
 ids = torch.tensor([[0, 1], [2, 3]])
 batch = {"input": ids}
+pair = collections.namedtuple("Pair", "x y")(*ids)
 sample = types.SimpleNamespace(labels=ids[1])
 
 
@@ -47,11 +49,21 @@ sample = types.SimpleNamespace(labels=ids[1])
         (lambda: embed.weight.gather(1, ids * 2), "ids * 2"),
         (lambda: F.cross_entropy(embed(ids[0]), sample.labels), "sample.labels"),
         (lambda: F.cross_entropy(embed(ids[0]), ids[1] + 1), None),
+        (lambda: F.cross_entropy(embed(pair.x), pair.y), "pair.y"),
+        (lambda: F.cross_entropy(torch.zeros(4, 3), ids.view(-1)), "ids.view(-1)"),
+        (lambda: embed.weight[torch.arange(2), [0, 3]], None),
+        (lambda: torch.func.functional_call(embed, {}, kwargs={"input": ids}), None),
         (lambda: torch.take_along_dim(torch.zeros(3), ids), None),
     ],
 )
 def test_the_argument_is_named_as_the_user_wrote_it(call, expression):
     assert finding_of(call).expression == expression
+
+
+def test_a_lookalike_is_not_named():
+    rows = torch.zeros(5000, dtype=torch.long)
+    columns = rows.index_fill(0, torch.tensor([4999]), 9)
+    assert finding_of(lambda: embed.weight[rows, columns.int()]).expression == "columns"
 
 
 def test_naming_runs_no_user_code():

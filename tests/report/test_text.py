@@ -1,12 +1,8 @@
 """The report's wording, from real faults."""
 
-import contextlib
-import linecache
-
 import pytest
-import torch
+from support.cells import report_of
 
-import nbcuda
 from nbcuda import diagnosis
 from nbcuda.report import Failure, Report
 
@@ -22,28 +18,25 @@ scores[1] = -torch.inf
 probs = scores.softmax(dim=-1)
 token = torch.multinomial(probs, 1)
 """,
+    "loader": """\
+labels = torch.arange(80) % 10
+labels[74] = -1
+for y in DataLoader(labels, batch_size=2):
+    F.cross_entropy(torch.zeros(2, 10), y)
+""",
     "row-sums": "token = torch.multinomial(torch.tensor([[1.0, 0], [0, 0]]), 1)\n",
     "clean": "torch.zeros(3)[torch.tensor([-1])]\n",
     "error": "total = 1 / 0\n",
 }
 
 
-def run_cell(source):
-    """The report of the source, run as if it were a notebook's seventh cell."""
-    name = f"<ipython-input-7-{abs(hash(source))}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    with contextlib.suppress(Exception), nbcuda.guard():
-        exec(compile(source, name, "exec"), {"torch": torch})
-    return nbcuda.last_report()
-
-
 @pytest.mark.parametrize("name", CELLS)
 def test_wording(name, golden):
-    golden(f"{name}.txt", run_cell(CELLS[name]).to_text())
+    golden(f"{name}.txt", report_of(CELLS[name], trace=name == "sampling").to_text())
 
 
 def test_a_fired_assert(golden):
-    report = run_cell('raise RuntimeError("CUDA error: device-side assert triggered\\nAdvice.")\n')
+    report = report_of('raise RuntimeError("CUDA error: device-side assert triggered\\nAdvice.")\n')
     printed = "Indexing.cu:1500: indexSelectSmallIndex: block: [0,0,0], thread: [1,0,0] Assertion `srcIndex < srcSelectDimSize` failed."  # noqa: E501
     golden("device-error.txt", diagnosis.with_stderr(report, [printed] * 96).to_text())
 

@@ -48,6 +48,7 @@ def test_a_rule_stops_the_launch(op, device):
         assert pick(points, index).shape == (2, 2)
 
 
+@pytest.mark.filterwarnings("ignore:the code caught")
 def test_a_rule_takes_effect_inside_a_guard_and_replaces_the_last():
     with nbcuda.guard():
         nbcuda.rule(pick)(lambda index: [nbcuda.in_range(index, 5)])

@@ -68,7 +68,9 @@ def test_valid_samples_give_the_same_result(device):
         for (_, expected), result in zip(valid, results, strict=True):
             pairs = zip(tree_leaves(result), tree_leaves(expected), strict=True)
             for ours, theirs in pairs:
-                torch.testing.assert_close(ours, theirs, equal_nan=True, msg=op.name, **exact)
+                torch.testing.assert_close(
+                    ours, theirs, equal_nan=True, msg=lambda m, op=op: f"{op.name}: {m}", **exact
+                )
     print(f"{compared} samples, {checked} checked calls")
     assert compared > (25_000 if everything else 2_000)
     assert checked > 1_000

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from types import TracebackType
 
-from nbcuda.checking import errors
+from nbcuda.checking import errors, internals
 from nbcuda.checking.session import Guard
 from nbcuda.checking.violation import Violation
 from nbcuda.report import remember
@@ -18,13 +19,19 @@ class guard(contextlib.ContextDecorator):
 
         with nbcuda.guard():
             model(batch)
+
+    Args:
+        trace: Record this thread's operators, so that a finding can say where its values came from.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, trace: bool = False) -> None:
+        self._trace = trace
         self._entered: list[Guard] = []
 
     def __enter__(self) -> None:
-        run = Guard()
+        if internals.inside_compiled_code():
+            raise RuntimeError("put `nbcuda.guard()` around the compiled function, not inside it")
+        run = Guard(trace=self._trace)
         run.start()
         self._entered.append(run)
 
@@ -39,5 +46,10 @@ class guard(contextlib.ContextDecorator):
         run.stop()
         report = run.report(error)
         remember(report)
+        # Python's own iteration takes an IndexError for the end, so these must not pass unseen.
+        for warning in run.swallowed(report):
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+        if error is not None:
+            run.annotate(error)
         if error is not None and errors.is_scripted(error) and run.finding_in(error):
             raise Violation(report).with_traceback(trace) from None

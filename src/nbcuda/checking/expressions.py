@@ -6,32 +6,43 @@ import ast
 import inspect
 from collections import ChainMap, UserDict
 from collections.abc import Iterator, Mapping, Sequence
-from types import FrameType
+from types import FrameType, MemberDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nbcuda.checking import frames, internals
+from nbcuda.checking.collation import equal
+from nbcuda.report import Offender
+from nbcuda.scan import Bounds
 
 # Methods that keep every value at its position, so that their receiver names the result too.
 _CONVERSIONS = {"to", "cuda", "cpu", "long", "int", "contiguous", "clone", "detach", "type"}
+_RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _MAX_LENGTH = 80
+# The descriptors of slots and of a named tuple's fields, which run no user code.
+_FIELDS: Any = (MemberDescriptorType, type(Bounds.low))
 
 
-def name_of(tensor: Tensor, stack: Sequence[FrameType], *, derived: bool) -> str | None:
+def name_of(
+    tensor: Tensor, offenders: Sequence[Offender], stack: Sequence[FrameType]
+) -> str | None:
     """The source text of the argument that is `tensor`, in the user's own words if possible."""
-    if derived:
-        return None
-    callers = [frame for frame in reversed(stack) if frames.package_of(frame) != "torch"]
+    callers = [
+        each for each in reversed(stack) if frames.kind_of(each.f_code.co_filename) != "plumbing"
+    ]
     own = next((frame for frame in callers if frames.is_own(frame)), None)
     inner = callers[: callers.index(own)] if own else callers
     for frame in [own, *inner] if own else inner:
-        name = _name_in(
-            frame, tensor, direct=frame is callers[0] and _passed_on(frame, stack, tensor)
-        )
-        if name:
-            return name if len(name) <= _MAX_LENGTH else None
+        known, unknown = _operand_values(frame)
+        names = [name for name, value in known if value is tensor]
+        names += [name for name, value in known if _same(value, tensor, offenders)]
+        direct = frame is callers[0] and _passed_on(frame, stack, tensor)
+        if direct and len(unknown) == 1 and not any(_could_be(v, tensor) for _, v in known):
+            names += unknown
+        if names:
+            return names[0] if len(names[0]) <= _MAX_LENGTH else None
     return None
 
 
@@ -40,30 +51,32 @@ def _passed_on(frame: FrameType, stack: Sequence[FrameType], tensor: Tensor) -> 
     if frame is stack[-1]:
         return True
     callee = stack[stack.index(frame) + 1].f_locals
-    return any(value is tensor for value in [*callee.values(), *callee.get("args", ())])
+    packed = callee.get("args")
+    given = [*callee.values(), *(packed if type(packed) is tuple else ())]
+    return any(value is tensor for value in given)
 
 
-def _name_in(frame: FrameType, tensor: Tensor, *, direct: bool) -> str | None:
+def _operand_values(frame: FrameType) -> tuple[list[tuple[str, Any]], list[str]]:
+    """The source and value of each operand that can be read, and the source of the others."""
     scope = ChainMap(dict(frame.f_locals), frame.f_globals)
-    node = frames.running_node(frame)
-    unknown = []
-    for operand in _operands(node):
+    known, unknown = [], []
+    for operand in _operands(frames.running_node(frame)):
         plain = _without_conversions(operand)
         try:
             value = _evaluate(plain, scope)
         except Exception:
-            if not isinstance(plain, ast.Attribute | ast.Slice):
-                unknown.append(plain)
-            continue
-        for name, item in [(ast.unparse(plain), value), *_entries(value)]:
-            if _same(item, tensor):
-                return name
-        if isinstance(value, Tensor) and (value.dtype, value.numel()) == (
-            tensor.dtype,
-            tensor.numel(),
-        ):
-            direct = False  # probably this one, reshaped
-    return ast.unparse(unknown[0]) if direct and len(unknown) == 1 else None
+            if not isinstance(plain, ast.Slice):
+                unknown.append(ast.unparse(plain))
+        else:
+            known += [(ast.unparse(plain), value), *_entries(value)]
+    return known, unknown
+
+
+def _could_be(value: Any, tensor: Tensor) -> bool:
+    """Whether torch may have made the tensor from this value, by reshaping or converting it."""
+    if isinstance(value, Tensor):
+        return (value.dtype, value.numel()) == (tensor.dtype, tensor.numel())
+    return isinstance(value, list | range) or hasattr(type(value), "__array__")
 
 
 def _operands(node: ast.AST | None) -> Iterator[ast.expr]:
@@ -102,22 +115,23 @@ def _entries(value: Any) -> list[tuple[str, Any]]:
     return [(key, item) for key, item in dict.items(items) if isinstance(key, str)]
 
 
-def _same(value: Any, tensor: Tensor) -> bool:
-    if value is tensor:
-        return True
+def _same(value: Any, tensor: Tensor, offenders: Sequence[Offender]) -> bool:
+    """Whether the value is a copy of the tensor, to judge by its first rows and its offenders."""
     if not isinstance(value, Tensor) or not internals.readable(value):
         return False
-    if value.shape != tensor.shape:
+    if (value.shape, value.is_floating_point()) != (tensor.shape, tensor.is_floating_point()):
         return False
-    # The first rows are evidence enough, and keep the comparison small.
     corner = tuple(slice(max(2, int(4096 ** (1 / tensor.dim())))) for _ in tensor.shape)
-    ours = tensor[corner].cpu()
-    theirs = value[corner].cpu().to(ours.dtype)
-    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+    places: list[Any] = [corner, *(each.position for each in offenders[:5])]
+    for place in places:
+        ours = tensor[place].cpu()
+        if not equal(ours, value[place].to(ours)):
+            return False
+    return True
 
 
 def _evaluate(node: ast.expr | None, scope: Mapping[str, Any]) -> Any:
-    """The value of a name, attribute or plain subscript. Raises for what could run user code."""
+    """The value of a name, attribute, subscript or reshape. Raises for what could run user code."""
     match node:
         case None:
             return None
@@ -129,6 +143,13 @@ def _evaluate(node: ast.expr | None, scope: Mapping[str, Any]) -> Any:
             return _item(_evaluate(owner, scope), _evaluate(key, scope))
         case ast.Slice(lower=lower, upper=upper, step=step):
             return slice(*(_evaluate(part, scope) for part in (lower, upper, step)))
+        case ast.Call(func=ast.Attribute(value=owner, attr=name), args=args, keywords=[]) if (
+            name in _RESHAPES
+        ):
+            tensor = _evaluate(owner, scope)
+            if type(tensor) is not Tensor or tensor.numel() > 2**22:
+                raise LookupError(name)
+            return getattr(tensor, name)(*(_evaluate(arg, scope) for arg in args))
         case ast.Tuple(elts=items):
             return tuple(_evaluate(item, scope) for item in items)
     return ast.literal_eval(node)
@@ -140,6 +161,8 @@ def _attribute(owner: Any, name: str) -> Any:
             if name in vars(owner)[table]:
                 return vars(owner)[table][name]
     value = inspect.getattr_static(owner, name)
+    if isinstance(value, _FIELDS):
+        return value.__get__(owner)
     if inspect.isdatadescriptor(value):
         raise LookupError(name)
     return value

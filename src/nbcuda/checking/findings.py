@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import string
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from nbcuda import scan
-from nbcuda.checking import expressions, frames, internals, modules
+from nbcuda import diagnosis, scan
+from nbcuda.checking import expressions, frames, modules, survey
 from nbcuda.checking.interception import Fault
-from nbcuda.report import Finding
+from nbcuda.report import Finding, KeptTensor, kept
 
 
-def describe(fault: Fault) -> Finding:
-    """Examine the values and the stack of the call that is under way."""
+def measure(fault: Fault) -> Finding:
+    """What the values themselves say. Call this and `explain` within `internals.unobserved`."""
     requirement = fault.requirement
     values, bounds, wording = requirement.values, requirement.bounds, requirement.wording
-    stack = frames.live_stack(sys._getframe())
-    with internals.unobserved():
-        evidence = scan.examine(values, bounds)
-        expression = expressions.name_of(values, stack, derived=wording.quantity is not None)
+    evidence = scan.examine(values, bounds)
     finding = Finding(
         kind="value" if requirement.size is None else "index",
         code=wording.code,
         op=fault.op,
         argument=fault.argument,
-        expression=expression,
         quantity=wording.quantity,
         shape=tuple(values.shape),
         dtype=str(values.dtype).removeprefix("torch."),
@@ -43,14 +42,50 @@ def describe(fault: Fault) -> Finding:
         count=evidence.count,
         offenders=evidence.offenders,
         histogram=evidence.histogram,
-        frames=frames.describe_stack(stack),
-        module=modules.running_module(stack),
     )
     return dataclasses.replace(
         finding,
         message=_fill(wording.message, finding),
         requirement=_valid(wording.valid, finding),
     )
+
+
+def explain(
+    finding: Finding, values: Tensor, training: bool, warn: Callable[[str], None]
+) -> Finding:
+    """Add what the stack of the call that is under way says, and the likely causes."""
+    stack = frames.live_stack(sys._getframe())
+    details: dict[str, Callable[[], Any]] = {
+        "frames": lambda: frames.describe_stack(stack),
+        "expression": lambda: (
+            None if finding.quantity else expressions.name_of(values, finding.offenders, stack)
+        ),
+        "module": lambda: modules.running_module(stack),
+        "kept": lambda: _keep(values, finding),
+        "causes": lambda: diagnosis.likely_causes(survey.survey(finding, values, stack, training)),
+    }
+    for name, find in details.items():
+        # These look through the user's objects, and no oddity there may cost the finding.
+        with best_effort(name, warn):
+            finding = dataclasses.replace(finding, **{name: find()})
+    return finding
+
+
+@contextlib.contextmanager
+def best_effort(detail: str, warn: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}".partition("\n")[0]
+        warn(f"a finding lacks its `{detail}`, as looking for that raised {problem}")
+
+
+def _keep(values: Tensor, finding: Finding) -> KeptTensor | None:
+    if values.nbytes > kept.MAX_BYTES:
+        return None
+    data = bytearray(values.nbytes)
+    torch.frombuffer(data, dtype=values.dtype).view(values.shape).copy_(values)
+    return KeptTensor(data, finding.dtype, finding.shape)
 
 
 def _bound(bound: float | None, dtype: torch.dtype) -> str | None:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import linecache
 import os
 import re
-import site
 import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
 from types import FrameType, TracebackType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import executing
 
+from nbcuda.checking import scope
 from nbcuda.report import Frame
 
 T = TypeVar("T")
@@ -39,24 +40,37 @@ def package_of(frame: FrameType) -> str:
 
 def is_own(frame: FrameType) -> bool:
     """Whether the user wrote this code, in a notebook or in a file."""
-    return not is_library(frame.f_code.co_filename)
+    return kind_of(frame.f_code.co_filename) == "own"
 
 
 def live_stack(innermost: FrameType) -> list[FrameType]:
     """The running frames, outermost first, without ours or those that started the user's code."""
-    stack: list[FrameType] = []
-    for frame, _ in traceback.walk_stack(innermost):
+    return _users_part([frame for frame, _ in traceback.walk_stack(innermost)][::-1])
+
+
+def failed_stack(error: BaseException) -> list[FrameType]:
+    """The same, for the frames that an exception has left."""
+    return _users_part([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+
+
+def _users_part(stack: Sequence[FrameType]) -> list[FrameType]:
+    kept: list[FrameType] = []
+    for frame in stack:
         if frame.f_code.co_name == "run_code" and package_of(frame) == "IPython":
-            break
-        if package_of(frame) != "nbcuda":
-            stack.append(frame)
-    stack.reverse()
-    first = next((i for i, frame in enumerate(stack) if is_own(frame)), 0)
-    return stack[first:]
+            kept.clear()
+        elif package_of(frame) != "nbcuda":
+            kept.append(frame)
+    return kept[next((i for i, frame in enumerate(kept) if is_own(frame)), 0) :]
 
 
 def describe_stack(stack: Sequence[FrameType]) -> tuple[Frame, ...]:
-    return tuple(_describe(frame, frame.f_lineno, frame) for frame in _shortened(stack))
+    return tuple(
+        dataclasses.replace(
+            _describe(frame, frame.f_lineno, frame),
+            tensors=scope.tensors_of(frame) if is_own(frame) else (),
+        )
+        for frame in _shortened(stack)
+    )
 
 
 def frames_of(trace: TracebackType | None) -> tuple[Frame, ...]:
@@ -105,18 +119,20 @@ def cell_label(filename: str) -> str | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_library(filename: str) -> bool:
+def kind_of(filename: str) -> Literal["own", "library", "plumbing"]:
+    """Whose code a file holds. Plumbing is torch's and ours."""
     if filename.startswith("<"):
-        return filename.startswith(("<frozen", "<eval_with_key>", "<@"))
+        return "plumbing" if filename.startswith(("<frozen", "<eval_with_key>", "<@")) else "own"
     path = os.path.normcase(os.path.abspath(filename))
-    return path.startswith(_library_folders()) or bool(re.search(r"(site|dist)-packages", path))
+    homes = (os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "nbcuda"))
+    if any(_is_within(path, home) for home in homes):
+        return "plumbing"
+    installed = re.search(r"(site|dist)-packages", path)
+    return "library" if installed or _is_within(path, sysconfig.get_path("stdlib")) else "own"
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    homes = [os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "nbcuda")]
-    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *homes]
-    return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
+def _is_within(path: str, folder: str) -> bool:
+    return path.startswith(os.path.normcase(os.path.join(folder, "")))
 
 
 def _shortened(stack: Sequence[T]) -> Sequence[T]:
@@ -154,6 +170,6 @@ def _frame(
         function=function,
         source=source,
         notebook=label is not None,
-        library=label is None and is_library(file),
+        library=label is None and kind_of(file) != "own",
         span=(start, end) if start < end else None,
     )

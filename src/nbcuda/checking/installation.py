@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nbcuda.checking import internals
 from nbcuda.checking.imports import when_imported
@@ -29,7 +29,12 @@ class _Installation:
             self.interception = cleanup.enter_context(contextlib.closing(Interception(first)))
             cleanup.enter_context(self._watching_threads())
             cleanup.enter_context(self._compiling_eagerly())
+            cleanup.enter_context(internals.watching_loaders(self._batch_loaded))
             self.close = cleanup.pop_all().close
+
+    def _batch_loaded(self, *batch: Any) -> None:
+        for newest in self.guards[-1:]:
+            newest.recent.add(*batch)
 
     @contextlib.contextmanager
     def _watching_threads(self) -> Iterator[None]:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, TypeGuard
 
 from torch.nn import Module
 
 from nbcuda.checking import frames
+from nbcuda.checking.scope import members
 
-_MAX_ITEMS = 200
 
-
-def running_module(stack: Sequence[FrameType]) -> str | None:
-    """The path of the innermost running module that the outermost one contains."""
-    running = running_modules(stack)
+def running_module(stack: Sequence[FrameType], depth: int | None = None) -> str | None:
+    """The path of the innermost running module that has one, among the outermost `depth`."""
+    running = running_modules(stack)[:depth]
     if not running:
         return None
     path = _variable_path(running[0], stack) or type(running[0]).__name__
@@ -26,12 +24,12 @@ def running_module(stack: Sequence[FrameType]) -> str | None:
             path, holder = f"{path}.{step}", module
         elif module is not holder and (elsewhere := _variable_path(module, stack)):
             path, holder = elsewhere, module
-    return path
+    return path.replace("._orig_mod", "")  # torch.compile's wrapper forwards attributes
 
 
 def running_modules(stack: Sequence[FrameType]) -> list[Module]:
     """The modules whose methods are on the stack, outermost first."""
-    selves = (frame.f_locals.get("self") for frame in stack)
+    selves = (frame.f_locals.get("self") for frame in stack if "self" in frame.f_code.co_varnames)
     return list({id(each): each for each in selves if _is_module(each)}.values())
 
 
@@ -64,18 +62,7 @@ def _variable_path(module: Module, stack: Sequence[FrameType]) -> str | None:
     return None
 
 
-def _held(name: str, value: Any) -> Iterator[tuple[str, Module]]:
+def _held(name: str, value: Any) -> list[tuple[str, Module]]:
     """The variable's module, or those that it holds directly, as a list or a trainer does."""
-    members: Any = ()
-    if _is_module(value):
-        members = [(name, value)]
-    elif type(value) in (list, tuple):
-        members = ((f"{name}[{i}]", item) for i, item in enumerate(value))
-    elif type(value) is dict:
-        members = (
-            (f"{name}[{key!r}]", item) for key, item in value.items() if type(key) in (str, int)
-        )
-    elif type(value).__dictoffset__ and not issubclass(type(value), type):
-        attributes = object.__getattribute__(value, "__dict__")
-        members = ((f"{name}.{key}", item) for key, item in attributes.items())
-    yield from ((path, item) for path, item in islice(members, _MAX_ITEMS) if _is_module(item))
+    held = [(name, value)] if _is_module(value) else members(name, value)
+    return [(path, item) for path, item in held if _is_module(item)]

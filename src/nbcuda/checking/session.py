@@ -4,25 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from nbcuda import diagnosis, scan
-from nbcuda.checking import errors, findings, frames
+from nbcuda.checking import errors, findings, frames, grouping, hints, internals, rows
+from nbcuda.checking.batches import RecentBatches
+from nbcuda.checking.history import History
 from nbcuda.checking.installation import observing
 from nbcuda.checking.interception import Fault
+from nbcuda.checking.tracing import Tracer
 from nbcuda.checking.violation import Violation
-from nbcuda.report import Environment, Failure, Finding, Report, Status, wording
+from nbcuda.report import Cause, Environment, Failure, Finding, Report, Status, wording
 
 _MAX_KEPT = 50
+_MAX_SITES = 20
+_TAINT_WARNING = (
+    "valid values took the place of the bad ones, so every number after the first finding is "
+    "tainted, and a later finding may only be a consequence"
+)
+_VMAP_WARNING = "under `vmap`, a finding's positions, values and sizes may include the batch"
 
 
 class Guard:
-    """The checks, for every thread of this process, from `start` to `stop`."""
+    """The checks, for every thread of this process, from `start` to `stop`.
 
-    def __init__(self) -> None:
+    Args:
+        trace: Record the lineage of this thread's tensors.
+        keep_going: Put valid values in the place of bad ones where that is possible, and go on.
+    """
+
+    def __init__(self, *, trace: bool = False, keep_going: bool = False) -> None:
         self.calls_checked = 0
+        self.history = History()
+        self.recent = RecentBatches()
+        self._tracer = Tracer() if trace else None
+        self._keep_going = keep_going
+        self._passed: dict[Hashable, Finding] = {}  # by call site, when the run keeps going
         self.checked_gpus: set[torch.device] = set()
         self._warnings: dict[str, None] = {}
         self._raised: dict[tuple[Any, ...], Finding] = {}  # the latest at each call site
@@ -34,6 +54,9 @@ class Guard:
             cleanup.enter_context(observing(self))
             # CUDA's backward would run on a thread that has none of the user's frames.
             cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self._tracer:
+                cleanup.enter_context(self._tracer)
+            cleanup.callback(self.recent.batches.clear)
             self._cleanup = cleanup.pop_all()
 
     def stop(self) -> None:
@@ -43,12 +66,30 @@ class Guard:
         if len(self._warnings) < _MAX_KEPT:
             self._warnings[warning] = None
 
-    def reject(self, fault: Fault) -> None:
+    def reject(self, fault: Fault) -> torch.Tensor:
         __tracebackhide__ = True
-        finding = findings.describe(fault)
+        training = torch.is_grad_enabled()
+        with internals.unobserved():
+            valid = grouping.substitute(fault) if self._keep_going else None
+            if valid is None:
+                finding = self._investigate(fault, training)
+            else:
+                self._pass(fault, training)
+                return valid
         # Recorded as well as raised: TorchScript keeps only the text of an exception.
         self._record(finding)
         raise Violation(self._report("violation", (finding,)))
+
+    def annotate(self, error: BaseException) -> None:
+        """Add a hint to the traceback of an ordinary error, if its cause is one that we know."""
+        notes = getattr(error, "__notes__", [])
+        for line in wording.cause_lines(self._causes_of(error)):
+            if (note := f"nbcuda: {line}") not in notes:
+                error.__notes__ = [*notes, note]  # `add_note` came with Python 3.11
+
+    def swallowed(self, report: Report) -> list[str]:
+        """A warning for each violation that was raised, and is not among the report's findings."""
+        return [_swallowed(f) for f in self._raised.values() if not _among(f, report.findings)]
 
     def finding_in(self, error: BaseException | None) -> Finding | None:
         """The finding that `error` is, wraps, or was raised while handling."""
@@ -65,14 +106,17 @@ class Guard:
     def report(self, error: BaseException | None) -> Report:
         """The report of a run that ended with `error`, or cleanly."""
         finding = self.finding_in(error)
-        found = (*self._ended_threads, *([finding] if finding else []))
+        found = (*self._passed.values(), *self._ended_threads, *([finding] if finding else []))
         failure = None
         if error is not None and not (
             finding and (isinstance(error, Violation) or errors.is_scripted(error))
         ):
             stack = frames.frames_of(error.__traceback__)
             failure = Failure(
-                type=type(error).__name__, message=errors.message(error)[:10_000], frames=stack
+                type=type(error).__name__,
+                message=errors.message(error)[:10_000],
+                frames=stack,
+                causes=self._causes_of(error),
             )
         status: Status = "error" if failure else "ok"
         if any(diagnosis.is_device_error(errors.message(each)) for each in errors.chain(error)):
@@ -82,8 +126,50 @@ class Guard:
         elif isinstance(error, KeyboardInterrupt):
             status = "interrupted"
         report = self._report(status, found, failure)
-        caught = [_swallowed(each) for each in self._raised.values() if not _among(each, found)]
-        return dataclasses.replace(report, warnings=(*caught, *report.warnings))
+        return dataclasses.replace(report, warnings=(*self.swallowed(report), *report.warnings))
+
+    def _causes_of(self, error: BaseException) -> tuple[Cause, ...]:
+        with findings.best_effort("causes", self.warn):
+            return hints.causes_of(error)
+        return ()
+
+    def _investigate(self, fault: Fault, training: bool) -> Finding:
+        requirement, site = fault.requirement, self.history.site(fault.site)
+        finding = dataclasses.replace(
+            self._measure(fault),
+            call=site.calls + 1,
+            history=site.periods(requirement.values.dtype),
+            previous_size=site.last_size,
+            origin=self._tracer.origin(requirement, fault.given) if self._tracer else (),
+        )
+        finding = findings.explain(finding, requirement.values, training, self.warn)
+        if any(frame.function in ("vmap_impl", "_flat_vmap") for frame in finding.frames):
+            self.warn(_VMAP_WARNING)
+        return finding
+
+    def _measure(self, fault: Fault) -> Finding:
+        finding, requirement = findings.measure(fault), fault.requirement
+        if self.recent.batches and not finding.quantity:
+            with findings.best_effort("dataset_rows", self.warn):
+                batches = list(self.recent.batches)
+                return rows.with_rows(
+                    finding, requirement.values, requirement.bounds, batches, fault.site
+                )
+        return finding
+
+    def _pass(self, fault: Fault, training: bool) -> None:
+        """Note a fault that the run goes past."""
+        self.warn(_TAINT_WARNING)
+        if self._passed and internals.in_backward():
+            return  # autograd saved the bad values, and they have been reported
+        if fault.site in self._passed:
+            self._passed[fault.site] = grouping.merge(
+                self._passed[fault.site], self._measure(fault)
+            )
+        elif len(self._passed) < _MAX_SITES:
+            self._passed[fault.site] = self._investigate(fault, training)
+        else:
+            self.warn(f"only the first {_MAX_SITES} call sites with bad values are listed")
 
     def _record(self, finding: Finding) -> None:
         frame = wording.own_frame(finding.frames)

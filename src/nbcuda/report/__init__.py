@@ -1,21 +1,19 @@
 """The report's data model, its JSON and its text. Standard library only."""
 
-from nbcuda.report.latest import last_report, remember
-from nbcuda.report.model import (
-    MIME_TYPE,
+from nbcuda.report.finding import (
     Bin,
     Cause,
-    DeviceAssert,
-    Environment,
-    Failure,
     Finding,
     Frame,
     Histogram,
     Offender,
     OriginStep,
-    Report,
-    Status,
+    Period,
+    Variable,
 )
+from nbcuda.report.kept import KeptTensor
+from nbcuda.report.latest import last_report, remember
+from nbcuda.report.model import MIME_TYPE, DeviceAssert, Environment, Failure, Report, Status
 
 __all__ = [
     "MIME_TYPE",
@@ -27,10 +25,13 @@ __all__ = [
     "Finding",
     "Frame",
     "Histogram",
+    "KeptTensor",
     "Offender",
     "OriginStep",
+    "Period",
     "Report",
     "Status",
+    "Variable",
     "last_report",
     "remember",
 ]

@@ -15,7 +15,15 @@ _type_hints = functools.cache(typing.get_type_hints)
 
 
 def encode(report: Any) -> str:
-    return json.dumps(dataclasses.asdict(report), indent=1, allow_nan=False)
+    return json.dumps(report, default=_as_object, indent=1, allow_nan=False)
+
+
+def _as_object(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in _saved_fields(record)}
+
+
+def _saved_fields(record: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(record) if field.metadata.get("json", True)]
 
 
 def decode(cls: type[T], text: str, newest_version: int) -> T:
@@ -62,7 +70,7 @@ def _convert_record(cls: Any, value: Any, path: str) -> Any:
     if not isinstance(value, dict):
         raise _malformed(path, "should be an object")
     hints, given = _type_hints(cls), {}
-    for field in dataclasses.fields(cls):
+    for field in _saved_fields(cls):
         name = field.name
         if name in value:
             given[name] = _convert(hints[name], value[name], f"{path}.{name}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from nbcuda.report import wording
 
 if TYPE_CHECKING:
-    from nbcuda.report.model import Finding, Frame, Histogram, Report
+    from nbcuda.report import Finding, Frame, Histogram, Report
 
 # Control characters would drive the terminal, and bidirectional overrides reorder what is read.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -48,6 +48,9 @@ def histogram_lines(histogram: Histogram) -> Iterator[str]:
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"error[{finding.code}]: {finding.message}"
     remarks = [f"note: {note}" for note in wording.notes(finding)]
+    if shapes := wording.tensor_shapes(finding):
+        remarks.append(f"note: {shapes}")
+    remarks += [f"origin: {wording.origin_step(step)}: {step.source}" for step in finding.origin]
     remarks += [f"help: {advice}" for advice in wording.advice(finding)]
     yield from _annotated(finding.frames, finding.requirement, remarks)
 
@@ -56,6 +59,9 @@ def _failure(report: Report) -> Iterator[str]:
     code = "" if report.status in ("error", "violation") else f"[{report.status.replace('_', '-')}]"
     yield f"error{code}: {wording.failure_headline(report)}"
     remarks = [f"note: {note}" for note in wording.failure_notes(report)]
+    remarks += [
+        f"help: {line}" for line in wording.cause_lines(report.error.causes if report.error else ())
+    ]
     yield from _annotated(report.error.frames if report.error else (), "", remarks)
 
 

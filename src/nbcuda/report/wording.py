@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nbcuda.report.model import DeviceAssert, Finding, Frame, Report
+    from nbcuda.report import Cause, DeviceAssert, Finding, Frame, OriginStep, Report
 
 _MAX_DETAILS = 20
+_MAX_ROWS = 12
 _DOTTED_NAME = re.compile(r"[\w.]+(\[['\"]\w+['\"]\])*")
 
 
@@ -73,6 +74,9 @@ def notes(finding: Finding) -> Iterator[str]:
         yield _tally(finding)
     if spread := _spread(finding):
         yield spread
+    if finding.dataset_rows:
+        yield _rows(finding)
+    yield from _history(finding)
     where = f" in module `{finding.module}`" if finding.module else ""
     scanned = f"the {finding.quantity} of " if finding.quantity else ""
     argument = "the input" if finding.argument == "self" else f"`{finding.argument}`"
@@ -83,15 +87,18 @@ def notes(finding: Finding) -> Iterator[str]:
 
 
 def _tally(finding: Finding) -> str:
-    total = math.prod(finding.shape)
+    total = finding.values_checked or math.prod(finding.shape)
     what = finding.quantity or ("indices" if finding.kind == "index" else "values")
     if not _is_named(finding):
         what += f" {'of' if finding.quantity else 'in'} `{subject(finding)}`"
     tally = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
+    tally += " out of range"
+    if finding.failed_calls > 1:
+        tally += f", in {finding.failed_calls:,} calls"
     if not finding.offenders:
-        return f"{tally} out of range"
+        return tally
     first = element(finding, finding.offenders[0].position)
-    return f"{tally} out of range; {'it' if finding.count == 1 else 'the first'} is {first}"
+    return f"{tally}; {'it' if finding.count == 1 else 'the first'} is {first}"
 
 
 def _spread(finding: Finding) -> str | None:
@@ -112,10 +119,58 @@ def _spread(finding: Finding) -> str | None:
     return equal if finding.count > 1 else None
 
 
+def _rows(finding: Finding) -> str:
+    def listed(rows: Sequence[int]) -> str:
+        more = f" and {len(rows) - _MAX_ROWS:,} more" if len(rows) > _MAX_ROWS else ""
+        return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_MAX_ROWS]))}{more}"
+
+    whole = f", a subset; in the whole one, {listed(finding.source_rows)}"
+    subject = "it comes" if finding.count == 1 else "they come"
+    note = f"{subject} from {listed(finding.dataset_rows)} of the dataset"
+    return note + whole if finding.source_rows else note
+
+
+def _history(finding: Finding) -> Iterator[str]:
+    if finding.history:
+        low = min((period.low for period in finding.history), key=_magnitude)
+        high = max((period.high for period in finding.history), key=_magnitude)
+        before = "the one" if finding.call == 2 else f"the {finding.call - 1:,}"
+        stayed = f"{before} before stayed within {low} to {high}"
+        yield f"this is call {finding.call:,} at this line; {stayed}"
+    if finding.previous_size not in (None, finding.dim_size):
+        yield f"this dimension was {finding.previous_size}, and is now {finding.dim_size}"
+
+
+def _magnitude(value: str) -> float:
+    try:
+        return float(value)
+    except ValueError:  # a report is read from files too
+        return 0
+
+
 def advice(finding: Finding) -> Iterator[str]:
     """What to do about it, best first."""
-    for cause in finding.causes:
-        yield f"{cause.evidence}; {cause.fix}"
+    yield from cause_lines(finding.causes)
+    if not finding.causes:
+        lead = "" if finding.origin else "; `--trace` shows where the values were made"
+        yield f"nothing that was seen points to a cause{lead}"
+
+
+def cause_lines(causes: Sequence[Cause]) -> Iterator[str]:
+    for rank, cause in enumerate(causes):
+        yield f"{'or else' if rank else 'likely'} `{cause.id}`: {cause.evidence}; {cause.fix}"
+
+
+def origin_step(step: OriginStep) -> str:
+    """What an operator of the origin chain did, and where."""
+    return f"`{step.op}` {step.note or 'passed it on'} at {place(step.file, step.line)}"
+
+
+def tensor_shapes(finding: Finding) -> str | None:
+    """The tensors of the user's innermost frame that has any."""
+    tensors = next((frame.tensors for frame in reversed(finding.frames) if frame.tensors), ())
+    listed = ", ".join(f"`{each.name}` {list(each.shape)}" for each in tensors)
+    return f"tensors in scope: {listed}" if tensors else None
 
 
 def failure_headline(report: Report) -> str:

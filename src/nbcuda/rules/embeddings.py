@@ -36,7 +36,7 @@ _OFFSET_STEP = Wording(
 )
 
 
-@aten("embedding")
+@aten("embedding", "_embedding_bag_per_sample_weights_backward")
 def embedding(weight: Tensor, indices: Tensor) -> Requirements:
     """`0 <= i < rows`, unless the result is empty. `padding_idx` is not exempt."""
     if weight.dim() == 2 and weight.size(1):
@@ -49,7 +49,7 @@ def embedding_renorm(self: Tensor, indices: Tensor) -> Requirements:
     yield index_below(indices, self.size(0), _ROW, self, 0, wraps=True)
 
 
-@aten("embedding_dense_backward", "embedding_sparse_backward")
+@aten("embedding_dense_backward", "embedding_sparse_backward", "_embedding_bag_backward")
 def embedding_backward(indices: Tensor, num_weights: int, padding_idx: int) -> Requirements:
     """`0 <= i < rows` or `i == padding_idx`. CUDA would write out of bounds."""
     exempt = None if 0 <= padding_idx < num_weights else padding_idx

@@ -5,7 +5,7 @@
 
 from nbcuda.scan.backends import backend, extent, fallback_reason, warm_up
 from nbcuda.scan.bounds import Bounds
-from nbcuda.scan.evidence import Evidence, examine
+from nbcuda.scan.evidence import Evidence, examine, offending
 from nbcuda.scan.formatting import format_value
 
 __all__ = [
@@ -16,5 +16,6 @@ __all__ = [
     "extent",
     "fallback_reason",
     "format_value",
+    "offending",
     "warm_up",
 ]

@@ -49,6 +49,12 @@ def examine(tensor: torch.Tensor, bounds: Bounds) -> Evidence:
     return Evidence(count, offenders, spread)
 
 
+def offending(tensor: torch.Tensor, bounds: Bounds) -> torch.Tensor:
+    """A mask of the values that are out of bounds, on the tensor's device."""
+    limits = limits_of(bounds, tensor.dtype)
+    return limits.offending(limits.scale.keys(tensor))
+
+
 def _first_offenders(tensor: torch.Tensor, limits: Limits) -> list[_Located]:
     found: list[_Located] = []
     start = 0

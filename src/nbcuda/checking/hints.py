@@ -1,0 +1,53 @@
+"""Recognising an overlong input in an ordinary shape error.
+
+A model that slices its position table to the input's length gets a table that is too short, and
+no index is ever out of range.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Sequence
+from types import FrameType
+
+from torch import Tensor
+from torch.nn import Module
+
+from nbcuda import diagnosis
+from nbcuda.checking import frames, modules, survey
+from nbcuda.report import Cause
+
+_SIZES = re.compile(r"size of (?:the )?tensor(?: a)? \((\d+)\) must match .*? \((\d+)\)")
+
+
+def causes_of(error: BaseException) -> tuple[Cause, ...]:
+    sizes = _SIZES.search(str(error)) if type(error) is RuntimeError else None
+    if not sizes:
+        return ()
+    limit, length = sorted(map(int, sizes.groups()))
+    stack = frames.failed_stack(error)
+    running = modules.running_modules(stack)
+    inside = [frame for frame in stack if any(frame.f_locals.get("self") is m for m in running)]
+    tensors = [v for frame in inside for v in frame.f_locals.values() if isinstance(v, Tensor)]
+    # A length is among an input's first two sizes, and a width comes last.
+    if not any(length in t.shape[: max(2, t.dim() - 1)] for t in tensors if not t.is_nested):
+        return ()
+    table = diagnosis.position_setting(survey.config_of(running), limit)
+    table = table or _sliced_table(inside[-1], running[-1], limit, stack)
+    return (diagnosis.input_too_long(length, limit, table),) if table else ()
+
+
+def _sliced_table(
+    frame: FrameType, module: Module, limit: int, stack: Sequence[FrameType]
+) -> str | None:
+    """The module's own tensor of `limit` positions, if the failing method slices one."""
+    try:
+        source = inspect.getsource(frame.f_code)
+    except OSError:
+        return None
+    for name in re.findall(r"self\.(\w+)\[[^\]]*:\s*[^\s,\]]", source):
+        table = getattr(module, name, None)
+        if isinstance(table, Tensor) and limit in table.shape[: max(table.dim() - 1, 1)]:
+            return f"{modules.running_module(stack)}.{name}"
+    return None

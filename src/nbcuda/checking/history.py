@@ -1,0 +1,96 @@
+"""A bounded record of the clean calls at each call site."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from types import FrameType
+
+import torch
+
+from nbcuda import rules, scan
+from nbcuda.checking import frames
+from nbcuda.report import Period
+
+_MAX_SITES = 2048
+_MAX_PERIODS = 32
+
+
+class Site:
+    """The calls at one site, in periods that double in length whenever there are too many."""
+
+    __slots__ = ("_open", "_periods", "_stride", "calls", "last_size")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.last_size: int | None = None
+        self._stride = 1
+        self._periods: list[list[float]] = []  # least value, greatest value, least size
+        self._open: list[float] = []
+
+    def add(self, least: float, most: float, size: int | None) -> None:
+        period, room = self._open, size or 0
+        if self.calls % self._stride:
+            if least < period[0]:
+                period[0] = least
+            if most > period[1]:
+                period[1] = most
+            if room < period[2]:
+                period[2] = room
+        else:
+            self._start_period([least, most, room])
+        self.calls += 1
+        self.last_size = size
+
+    def periods(self, dtype: torch.dtype) -> tuple[Period, ...]:
+        return tuple(
+            Period(
+                first_call=index * self._stride + 1,
+                last_call=min((index + 1) * self._stride, self.calls),
+                low=_text(least, dtype),
+                high=_text(most, dtype),
+                dim_size=None if self.last_size is None else int(size),
+            )
+            for index, (least, most, size) in enumerate(self._periods)
+        )
+
+    def _start_period(self, period: list[float]) -> None:
+        if len(self._periods) == _MAX_PERIODS:
+            pairs = zip(self._periods[::2], self._periods[1::2], strict=True)
+            self._periods = [[min(a[0], b[0]), max(a[1], b[1]), min(a[2], b[2])] for a, b in pairs]
+            self._stride *= 2
+        self._periods.append(period)
+        self._open = period
+
+
+def _text(value: float, dtype: torch.dtype) -> str:
+    # One line may see several dtypes.
+    return scan.format_value(value, dtype) if dtype.is_floating_point else str(value)
+
+
+class History:
+    def __init__(self) -> None:
+        self._sites: dict[Hashable, Site] = {}
+
+    def site(self, key: Hashable) -> Site:
+        try:
+            return self._sites[key]
+        except KeyError:
+            if len(self._sites) >= _MAX_SITES:
+                self._sites.pop(next(iter(self._sites)), None)
+            return self._sites.setdefault(key, Site())
+
+
+def site_key(op: str, ordinal: int, requirement: rules.Requirement) -> Hashable:
+    """Tells apart the user's expressions, a library's beneath them, and the tables of a loop."""
+    frame: FrameType | None = sys._getframe(3)  # past most of our own
+    inner = None
+    while frame is not None and (kind := frames.kind_of(frame.f_code.co_filename)) != "own":
+        if inner is None and kind == "library":
+            inner = frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    source = requirement.source
+    table = id(source) if type(source) is torch.nn.Parameter else None
+    if frame is None:
+        return op, ordinal, table, inner
+    return op, ordinal, table, inner, frame.f_code.co_filename, frame.f_lineno, frame.f_lasti

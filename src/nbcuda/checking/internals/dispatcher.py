@@ -1,0 +1,141 @@
+"""Python kernels that run a check, and then what the dispatcher would have run."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbcuda.checking.internals.tensors import readable, unobserved, unwrapped
+from nbcuda.rules.operators import Overload, has_kernel
+
+_Key = torch._C.DispatchKey
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
+_COMPOSITE_KEYS = ("AutogradCPU", "AutogradCUDA")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """How a call goes on after its check.
+
+    Attributes:
+        covered: The operators that it calls need no check. They would fire again, reshaped:
+            `embedding` calls a flat `index_select`.
+        swaps: Arguments to replace, each with its replacement.
+        on_success: Called if the operator returns.
+    """
+
+    covered: bool
+    swaps: Sequence[tuple[Tensor, Tensor]] = ()
+    on_success: Callable[[], None] | None = None
+
+
+COVERED, UNCOVERED = Passage(covered=True), Passage(covered=False)
+
+# Looks at a call's arguments, and whether any is on a GPU. Raises to stop the call.
+Check = Callable[[Sequence[Any], Mapping[str, Any], bool], Passage]
+
+# Another thread may be waiting for the GIL inside a kernel just as it is removed, and the
+# dispatcher holds no reference for it. These keep the latest kernels alive.
+_retired: collections.deque[list[Any]] = collections.deque(maxlen=8)
+
+
+class _ThreadState(threading.local):
+    busy = False
+
+
+class Hooks:
+    """A set of checks in the dispatcher. None is made while another runs on the same thread."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, torch.library.Library] = {}
+        self._kernels: list[Any] = []
+        self._thread = _ThreadState()
+
+    def add(self, overload: Overload, check: Check) -> None:
+        op = overload.op
+        if op.namespace not in self._libraries:
+            self._libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+        # BackendSelect is the last stop before a device's kernel, whatever came before it.
+        # Outside inference mode a composite is taken apart at autograd, and never gets there.
+        for key in ("BackendSelect", *_COMPOSITE_KEYS * overload.composite):
+            chained = key != "BackendSelect" or has_kernel(op, key)
+            proceed = torch.library.get_kernel(op, key).call_boxed if chained else None
+            kernel = self._kernel(op, _isolated(check) if overload.composite else check, proceed)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self._libraries[op.namespace].impl(
+                    op, kernel, key, with_keyset=True, allow_override=True
+                )
+            self._kernels.append(torch.library.get_kernel(op, key))
+
+    def remove_all(self) -> None:
+        if self._kernels:
+            _retired.append(self._kernels)
+            self._kernels = []
+        while self._libraries:
+            self._libraries.popitem()[1]._destroy()
+
+    def _kernel(self, op: Any, check: Check, chained: Any) -> Callable[..., Any]:
+        proceed, thread = chained or op._handle.redispatch_boxed, self._thread
+        routes: dict[int, tuple[Any, bool, bool]] = {}  # key set arithmetic is slow from Python
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                onward, meta, cuda = routes[keys.raw_repr()]
+            except KeyError:
+                onward = keys if chained else keys & _BELOW_BACKEND_SELECT
+                meta, cuda = keys.has(_Key.Meta), "CUDA" in str(keys)
+                routes[keys.raw_repr()] = onward, meta, cuda
+            if meta or thread.busy:
+                return proceed(onward, *args, **kwargs)
+            try:  # one block sets and clears the flag, so that an interrupt can't strand it
+                thread.busy = True
+                passage = check(args, kwargs, cuda)
+                if passage is COVERED:
+                    return proceed(onward, *args, **kwargs)
+                thread.busy = passage.covered
+                for old, new in passage.swaps:
+                    args, kwargs = swapped(args, kwargs, old, new)
+                result = proceed(onward, *args, **kwargs)
+                if passage.on_success:
+                    passage.on_success()
+                return result
+            finally:
+                thread.busy = False
+
+        return kernel
+
+
+def swapped(
+    args: Sequence[Any], kwargs: Mapping[str, Any], old: Tensor, new: Tensor
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's arguments, with one tensor in the place of another."""
+
+    def swap(argument: Any) -> Any:
+        if isinstance(argument, list):
+            return [swap(item) for item in argument]
+        return new if unwrapped(argument) is old else argument
+
+    return tuple(map(swap, args)), {name: swap(value) for name, value in kwargs.items()}
+
+
+def _isolated(check: Check) -> Check:
+    """Adapt a check to run above autograd, where transforms and subclasses are still in play."""
+
+    def isolated(args: Sequence[Any], kwargs: Mapping[str, Any], cuda: bool) -> Passage:
+        __tracebackhide__ = True
+        with unobserved():
+            args = [unwrapped(arg) for arg in args]
+            if all(readable(arg) for arg in args if isinstance(arg, Tensor)):
+                return check(args, kwargs, cuda)
+        return UNCOVERED  # the operators that it is lowered to get checked instead
+
+    return isolated

@@ -1,0 +1,189 @@
+"""A finding, and its parts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nbcuda.report.kept import KeptTensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offender:
+    """One value that is out of range, at its position in the argument as it was passed.
+
+    Attributes:
+        dataset_row: The dataset index that it came from, where that is certain.
+    """
+
+    position: tuple[int, ...]
+    value: str
+    dataset_row: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bin:
+    """An exact count of the values from `low` to `high`, both included.
+
+    No bin straddles a bound. NaN, each infinity and an ignored value have bins of their own,
+    in which `low` equals `high`.
+    """
+
+    low: str
+    high: str
+    count: int
+    role: Literal["valid", "invalid", "ignored"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Histogram:
+    """Every value of an argument, in bins that ascend, with NaN last. Widths may differ."""
+
+    bins: tuple[Bin, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """Consecutive clean calls at one call site, numbered from 1, with the range of their values.
+
+    `dim_size` is the smallest that the indexed dimension was.
+    """
+
+    first_call: int
+    last_call: int
+    low: str
+    high: str
+    dim_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variable:
+    """A tensor that a frame could see."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """One call on the stack.
+
+    Attributes:
+        file: A path, or a label such as ``Cell In[4]``.
+        source: The line as written, without its indentation.
+        notebook: The line is in a notebook cell.
+        library: The line is in an installed package or the standard library.
+        span: Start and end, within `source`, of the expression that was running, if known.
+        tensors: Its tensors, if it is the user's frame of a finding.
+    """
+
+    file: str
+    line: int
+    function: str
+    source: str
+    notebook: bool
+    library: bool = False
+    span: tuple[int, int] | None = None
+    tensors: tuple[Variable, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """A likely reason for a finding: what was seen, and what to change."""
+
+    id: str
+    evidence: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OriginStep:
+    """An operator that had a part in making the bad value or the bound.
+
+    Attributes:
+        role: Whether it led to the ``values``, the dimension's ``size``, or a ``nan`` behind them.
+        note: What it did, if that is more than passing the values on.
+    """
+
+    op: str
+    file: str
+    line: int
+    source: str
+    role: Literal["values", "size", "nan"] = "values"
+    note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One argument of one call that a CUDA kernel would have asserted on.
+
+    Attributes:
+        kind: ``index`` for a value outside a dimension, ``value`` for one outside the operator's
+            domain.
+        code: A stable name for this sort of fault, such as ``index-out-of-range``.
+        message: What is wrong, in a sentence that makes sense alone. Code is in backticks.
+        requirement: What would have been valid, such as ``valid indices are 0 to 9``.
+        argument: The operator's name for the argument.
+        expression: The calling code's name for it, or None if that is not known.
+        quantity: What was scanned if not the argument itself, such as ``row sums``. The shape,
+            offenders and histogram then describe that quantity.
+        dim, dim_size: The dimension that was indexed. `dim` is None for a flat index, and both
+            are None for kind ``value``.
+        source_shape: The shape of the tensor that was indexed.
+        low, high: The valid range, both ends included; None where there is no limit.
+        ignored: A value that is exempt, such as a loss's ``ignore_index``.
+        count: The exact number of offenders.
+        offenders: The first 100 of them, in row-major order.
+        frames: The stack, outermost first.
+        module: The innermost running module, named from the user's variable where one holds it.
+        dataset_rows: The indices, in the DataLoader's dataset, of the samples with offenders.
+        source_rows: If that dataset is a `Subset`, the same samples' indices in the whole one.
+        call: Which call at this call site it was, counting from 1.
+        history: The clean calls before it.
+        previous_size: The size of the dimension in the call just before.
+        failed_calls, values_checked: When a run keeps going, the calls at one site are one
+            finding. `count` and `dataset_rows` then cover them all. The offenders and histogram
+            cover those with the first one's bounds, and the rest describes the first.
+    """
+
+    kind: Literal["index", "value"]
+    code: str = ""
+    message: str = ""
+    requirement: str = ""
+    op: str
+    argument: str
+    expression: str | None = None
+    quantity: str | None = None
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    dim: int | None = None
+    dim_size: int | None = None
+    source_shape: tuple[int, ...] | None = None
+    low: str | None = None
+    high: str | None = None
+    ignored: str | None = None
+    count: int
+    offenders: tuple[Offender, ...] = ()
+    histogram: Histogram = field(default_factory=Histogram)
+    frames: tuple[Frame, ...] = ()
+    module: str | None = None
+    causes: tuple[Cause, ...] = ()
+    dataset_rows: tuple[int, ...] = ()
+    origin: tuple[OriginStep, ...] = ()
+    source_rows: tuple[int, ...] = ()
+    call: int = 1
+    history: tuple[Period, ...] = ()
+    previous_size: int | None = None
+    failed_calls: int = 1
+    values_checked: int | None = None
+    kept: KeptTensor | None = field(
+        default=None, compare=False, repr=False, metadata={"json": False}
+    )
+
+    @property
+    def tensor(self) -> Any:
+        """A CPU copy of the offending tensor. None if it is over 32 MiB, or this was loaded."""
+        return self.kept.to_torch() if self.kept else None

@@ -1,0 +1,126 @@
+"""Dataset rows: exact, or none."""
+
+import random
+import sys
+
+import pytest
+import torch
+from support.cells import fresh_namespace, only_finding
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+forks = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+
+
+def tokens(bad_row=41):
+    ids = torch.randint(10, (64, 6), generator=torch.Generator().manual_seed(0))
+    ids[bad_row, 3] = 77
+    return ids
+
+
+def finding_for(loader, use="table(y)", loop="for y in loader:"):
+    torch.manual_seed(0)
+    namespace = fresh_namespace(loader=loader, table=torch.nn.Embedding(10, 2))
+    return only_finding(f"{loop}\n    {use}", namespace)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 8, "shuffle": True},
+        {"batch_size": 1},
+        {"batch_size": None},
+        {"batch_sampler": [[3, 2], [9, 41, 5]]},
+        {"batch_size": None, "sampler": [[3, 2], [9, 41, 5]]},
+        pytest.param({"batch_size": 8, "shuffle": True, "num_workers": 2}, marks=forks),
+        pytest.param({"batch_size": 8, "num_workers": 2, "in_order": False}, marks=forks),
+    ],
+    ids=str,
+)
+def test_through_samplers_and_workers(options):
+    finding = finding_for(DataLoader(tokens(), **options))
+    assert finding.dataset_rows == (41,)
+    assert finding.offenders[0].dataset_row == 41
+
+
+@forks
+def test_after_an_abandoned_epoch_of_persistent_workers():
+    loader = DataLoader(tokens(), 8, shuffle=True, num_workers=1, persistent_workers=True)
+    assert finding_for(loader, loop="next(iter(loader))\nfor y in loader:").dataset_rows == (41,)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "y.to(copy=True)",
+        "y.int().reshape(-1)",
+        "y.T",
+        "y[:, 1:]",
+        "y[:, 3]",
+        "y.flip(0)",
+        "y[y != 0]",
+        "(y - 1).clamp(min=0) + (y > 0)",
+        "__import__('concurrent.futures').futures.ThreadPoolExecutor().submit(y.clone).result()",
+    ],
+)
+def test_through_what_training_code_does_to_a_batch(expression):
+    finding = finding_for(DataLoader(tokens(), 8, shuffle=True), f"table({expression})")
+    assert finding.dataset_rows == (41,)
+
+
+def test_through_dict_batches_and_a_move(device):
+    rows = [{"meta": {"id": i}, "inputs": {"ids": ids}} for i, ids in enumerate(tokens())]
+    loader = DataLoader(rows, 8, shuffle=True, pin_memory=device == "cuda")
+    use = f"table.to('{device}')(y['inputs'].pop('ids').to('{device}', copy=True))"
+    assert finding_for(loader, use).dataset_rows == (41,)
+
+
+def test_when_batches_are_fetched_ahead():
+    ids = tokens()
+    ids[50, 0] = 77
+    assert finding_for(DataLoader(ids, 8), loop="for y in list(loader):").dataset_rows == (41,)
+
+
+def test_a_subset_gives_both_numberings():
+    finding = finding_for(DataLoader(Subset(tokens(), range(40, 50)), 4))
+    assert (finding.dataset_rows, finding.source_rows) == ((1,), (41,))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_collate_function_that_sorts_and_pads(batch_first):
+    texts = [torch.arange(1, size + 1) for size in (2, 4, 1, 3)]
+    texts[0][1] = 77
+
+    def collate(samples):
+        random.random()
+        return pad_sequence(sorted(samples, key=len, reverse=True), batch_first)
+
+    random.seed(0)
+    assert finding_for(DataLoader(texts, 4, collate_fn=collate)).dataset_rows == (0,)
+    assert random.random() == (twin := random.Random(0), twin.random(), twin.random())[2]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(tokens())
+
+
+@pytest.mark.parametrize(
+    ("loader", "use"),
+    [
+        (DataLoader(Stream(), 8), "table(y)"),
+        (DataLoader(tokens() % 10, 8), "table(torch.full_like(y, 77))"),
+        (DataLoader(tokens() % 10, 8), "table(y.flip(0) * 2)"),
+        (DataLoader(tokens(0), 8), "table(torch.tensor([77, 10]))"),
+        (DataLoader(tokens(), 8, collate_fn=lambda s: torch.stack(s) + len(s) // 8), "table(y)"),
+    ],
+)
+def test_none_rather_than_a_guess(loader, use):
+    assert finding_for(loader, use).dataset_rows == ()
+
+
+def test_two_loaders_at_once():
+    loaders = DataLoader(tokens(), 8), DataLoader(TensorDataset(tokens(42)), 8)
+    finding = finding_for(loaders, "table(y[0])", "for _, y in zip(*loader):")
+    assert finding.dataset_rows == (42,)

@@ -1,0 +1,82 @@
+import pytest
+import torch
+from support.cells import fresh_namespace, only_finding, report_of
+
+import nbcuda
+
+
+@pytest.mark.parametrize(
+    ("index", "id", "evidence"),
+    [
+        ("torch.tensor([9223372034707292159])", "garbage_index", "two float32 NaNs"),
+        ("torch.tensor([0.25, -1.5]).view(torch.int64)", "garbage_index", "values 0.25 and -1.5"),
+        ("torch.tensor([3.5]).double().view(torch.int64)", "garbage_index", "3.5"),
+        ("torch.tensor([0x5A5A5A5A5A5A5A5A])", "garbage_index", "fill pattern 0x5a5a"),
+        ("torch.tensor([1.0, torch.nan]).long()", "nan_input", "cast to an integer"),
+        ("torch.tensor([torch.nan]).int()", "nan_input", "cast to an integer"),
+        ("torch.tensor([5, 40000]).short().long()", "integer_overflow", "40000 becomes in int16"),
+        ("torch.tensor([3_000_000_000]).int()", "integer_overflow", "3000000000 becomes in int32"),
+    ],
+)
+def test_what_an_indexs_bits_say(index, id, evidence):
+    best = only_finding(f"torch.zeros(50000).index_select(0, {index})").causes[0]
+    assert best.id == id
+    assert evidence in best.evidence
+
+
+def test_a_fix_uses_the_users_names_and_numbers():
+    finding = only_finding("""
+        words = nn.Embedding(30, 4)
+        ids = torch.tensor([[4, 9, 30, 30], [7, 2, 5, 30]])
+        words(ids)
+    """)
+    assert finding.causes[0].fix == "create `words` with `num_embeddings=31, padding_idx=30`"
+
+
+def test_names_are_no_evidence():
+    template = "{0} = torch.tensor([1, 2, 3, 3, 2])\nF.cross_entropy(torch.zeros(5, 3), {0})"
+    rankings = {
+        tuple(cause.id for cause in only_finding(template.format(name)).causes)
+        for name in ("labels", "position_ids", "pad_mask")
+    }
+    assert len(rankings) == 1
+
+
+def test_with_no_evidence_the_report_says_so():
+    report = report_of("torch.zeros(10)[torch.tensor([0, 3, 77, 4])]")
+    assert report.findings[0].causes == ()
+    assert "nothing that was seen points to a cause" in report.to_text()
+
+
+def test_an_overlong_input_to_bert_gets_a_hint():
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=1, max_position_embeddings=32
+    )
+    bert, ids = BertModel(config), torch.ones(1, 40, dtype=torch.long)
+    for extra in ({}, {"token_type_ids": ids * 0}):
+        with pytest.raises(RuntimeError, match="size") as caught, nbcuda.guard():
+            bert(ids, **extra)
+        (note,) = caught.value.__notes__
+        assert "the input has 40 positions, and `max_position_embeddings` allows 32" in note
+        assert nbcuda.last_report().error.causes[0].id == "sequence_too_long"
+
+
+def test_only_a_sliced_table_gets_that_hint():
+    source = """
+        class Positions(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("table", torch.zeros(1, 32, 8))
+
+            def forward(self, x):
+                return x + self.table[:, : x.size(1)]
+
+        encode = Positions()
+        encode(x)
+    """
+    (cause,) = report_of(source, fresh_namespace(x=torch.zeros(2, 40, 8))).error.causes
+    assert "`encode.table` allows 32" in cause.evidence
+    assert not report_of(source, fresh_namespace(x=torch.zeros(2, 4, 12))).error.causes
+    assert not report_of("torch.zeros(40) + torch.zeros(32)").error.causes
