@@ -30,7 +30,7 @@ bench: $(VENV)/.test
 	$(BIN)/python benchmarks/check_speed.py
 
 docs: $(VENV)/.demo
-	$(BIN)/python tools/list_checks.py docs/checks.md
+	$(BIN)/python tools/update_docs.py
 
 # GPU machines often have their own torch and no network. Unless .venv is already set up, these
 # two use $(PYTHON) as it is if it has torch, and install nothing.

@@ -29,9 +29,9 @@ def test_a_benchmark_reports_each_goal(command, goals):
     assert len(re.findall(r": (met|MISSED)\]", printed)) == goals
 
 
-def test_the_page_of_checks_is_current():
-    page = (ROOT / "docs" / "checks.md").read_text("utf-8")
-    assert runpy.run_path(str(ROOT / "tools" / "list_checks.py"))["updated"](page) == page
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(str(ROOT / "tools" / "update_docs.py"))["pages"]():
+        assert path.read_text("utf-8") == text, "run `make docs`"
 
 
 def test_the_documented_rule_works():

@@ -101,6 +101,13 @@ def test_a_collate_function_that_sorts_and_pads(batch_first):
     assert random.random() == (twin := random.Random(0), twin.random(), twin.random())[2]
 
 
+def test_a_missing_value_through_a_model():
+    features = torch.ones(64, 3)
+    features[41, 1] = torch.nan
+    use = "torch.bernoulli(nn.Linear(3, 2)(y).sigmoid())"
+    assert finding_for(DataLoader(features, 8, shuffle=True), use).dataset_rows == (41,)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(tokens())

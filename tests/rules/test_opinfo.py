@@ -52,7 +52,7 @@ def test_valid_samples_give_the_same_result(device):
         if not (everything or WITH_RULES.search(op.name)):
             continue
         valid = []
-        for sample in samples(op, device):
+        for sample in list(samples(op, device)):  # making one may change those before it
             try:
                 valid.append((sample, run(op, sample)))
             except (RuntimeError, AssertionError, NotImplementedError):

@@ -71,7 +71,7 @@ def _readings(
             dims = range(min(tensor.dim(), 2 if batch.collate else 1))
             layouts = [tensor.movedim(d, 0) for d in dims if tensor.size(d) == len(batch.rows)]
         for layout in layouts:
-            match = _match(layout, values, bounds)
+            match = _match(layout, values, bounds) or _match_nans(layout, values, bounds)
             rows = match and rows_at(match.slots, batch, path, layout)
             if match and rows:
                 yield list(rows.values()), match.each and [rows[slot] for slot in match.each]
@@ -100,6 +100,17 @@ def _match(source: Tensor, values: Tensor, bounds: scan.Bounds) -> _Match | None
         if same and _contains(part.flatten(), kept):
             return _Match(their_bad.reshape(len(part), -1).any(1).nonzero()[:, 0].tolist(), None)
     return None
+
+
+def _match_nans(source: Tensor, values: Tensor, bounds: scan.Bounds) -> _Match | None:
+    """NaN passes through a model in its own row: the offenders fill just the rows that had one."""
+    if values.shape[:1] != source.shape[:1] or not source.is_floating_point():
+        return None
+    bad = scan.offending(values, bounds)
+    ours, theirs = (each.reshape(len(each), -1).any(1).cpu() for each in (bad, source.isnan()))
+    if ours.all() or not (ours.equal(theirs) and bad.equal(values.isnan())):
+        return None
+    return _Match(ours.nonzero()[:, 0].tolist(), bad.nonzero()[:100, 0].tolist())
 
 
 def _parts(source: Tensor, columns: bool = True) -> Iterator[Tensor]:

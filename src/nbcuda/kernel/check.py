@@ -31,6 +31,7 @@ class Job:
         replay: Rebuild variables by running earlier cells again.
         agreed: Do so without asking, even if they were slow or may write files.
         debug: Keep the worker of a cell that failed, for `Check.debug`.
+        trace, keep_going: Options of the checks themselves.
         output_limit: Bytes of output to show.
     """
 
@@ -42,6 +43,8 @@ class Job:
     replay: bool = False
     agreed: bool = False
     debug: bool = False
+    trace: bool = False
+    keep_going: bool = False
     output_limit: int
 
 
@@ -111,6 +114,7 @@ class Check:
             "gpu_bytes": inputs.gpu_bytes,
             "context_dead": state.context_is_dead(),
             "replay": [(cell.count, cell.source) for cell in self._replay.cells],
+            "checks": {"trace": job.trace, "keep_going": job.keep_going},
             "debug": job.debug and front_end.allows_input,
         }
         self._worker = self._spare.take()

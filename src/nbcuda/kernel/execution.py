@@ -16,7 +16,7 @@ from nbcuda.kernel.disposable import Worker
 from nbcuda.kernel.frontend import FrontEnd
 from nbcuda.kernel.relay import Relay
 from nbcuda.process import stacks
-from nbcuda.report import Failure, Frame, Report, wording
+from nbcuda.report import Failure, Frame, Report, kept, wording
 
 _POLL_SECONDS = 0.02
 # How long an interrupted cell has to unwind and report, before it is killed.
@@ -159,7 +159,9 @@ class Execution:
             if "running" in news:
                 self._running = True
             elif "report" in news:
-                self._report = Report.from_json(news["report"])
+                self._report = kept.attach(
+                    Report.from_json(news["report"]), news.get("tensors", ())
+                )
                 self.can_debug = news.get("can_debug", False)
                 self._worker.may_hold_gpu = news.get("may_hold_gpu", True)
             else:

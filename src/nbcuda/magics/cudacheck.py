@@ -104,6 +104,14 @@ class CudaCheck(Magics):
     @magic_arguments.argument(
         "--debug", action="store_true", help="If the cell fails, open the debugger at that line."
     )
+    @magic_arguments.argument(
+        "--trace", action="store_true", help="Record where bad values, sizes and NaNs were made."
+    )
+    @magic_arguments.argument(
+        "--keep-going",
+        action="store_true",
+        help="Put valid values in the place of bad ones, and list every finding.",
+    )
     @cell_magic
     def cudacheck(self, line: str, cell: str) -> None:
         """Run the cell in a disposable kernel, checking each index before it reaches the GPU.
@@ -142,6 +150,8 @@ class CudaCheck(Magics):
             raise UsageError(f"--device takes auto or cpu, not `{arguments.device}`")
         if arguments.yes and not arguments.replay:
             raise UsageError("--yes answers a question that only --replay asks; add --replay")
+        if arguments.keep_going and arguments.outputs:
+            raise UsageError("-o can't be used with --keep-going, whose results are tainted")
         job = Job(
             cell=cell,
             inputs=flags.names("-i", arguments.inputs),
@@ -151,6 +161,8 @@ class CudaCheck(Magics):
             replay=arguments.replay,
             agreed=arguments.yes,
             debug=arguments.debug,
+            trace=arguments.trace,
+            keep_going=arguments.keep_going,
             output_limit=self.output_limit,
         )
         for name in job.outputs:

@@ -20,7 +20,7 @@ from traitlets.config import Config
 
 from nbcuda.process import Channel
 from nbcuda.process.journal import Journal
-from nbcuda.report import Failure, Report
+from nbcuda.report import Failure, Report, kept
 from nbcuda.worker.debugger import PostMortem
 from nbcuda.worker.shell import WorkerShell
 from nbcuda.worker.stream import Stream
@@ -61,7 +61,7 @@ class WorkerKernel(IPythonKernel):
             with self._on_device():
                 with self._taking_input(allow_stdin):
                     differences = self._restore(code)
-                with Watch(self.shell, code) as watch:
+                with Watch(self.shell, code, **self._job["checks"]) as watch:
                     self._channel.send(running=True)
                     # In a cell that awaits, an interrupt takes effect only when the loop wakes.
                     PeriodicCallback(lambda: None, 50).start()
@@ -97,7 +97,12 @@ class WorkerKernel(IPythonKernel):
         can_debug = self._post_mortem is not None
         # A line typed in the debugger may yet initialise CUDA.
         may_hold_gpu = torch.cuda.is_initialized() or (can_debug and bool(torch.version.cuda))
-        self._channel.send(report=report.to_json(), can_debug=can_debug, may_hold_gpu=may_hold_gpu)
+        self._channel.send(
+            report=report.to_json(),
+            tensors=kept.pack(report),
+            can_debug=can_debug,
+            may_hold_gpu=may_hold_gpu,
+        )
 
     @contextlib.contextmanager
     def _taking_input(self, allowed: bool) -> Iterator[None]:

@@ -16,11 +16,11 @@ _POOLS = ("ThreadPoolExecutor", "asyncio")
 class Watch:
     """The checks, together with the exceptions of a shell and of the threads that a cell starts."""
 
-    def __init__(self, shell: WorkerShell, cell: str) -> None:
+    def __init__(self, shell: WorkerShell, cell: str, **checks: bool) -> None:
         self._shell = shell
         self._lines = ["%%cudacheck", *cell.splitlines()]
         self._label = f"Cell In[{shell.execution_count}]"
-        self._guard = Guard()
+        self._guard = Guard(**checks)
         self._warnings: list[str] = []
         self._thread_violation: BaseException | None = None
 
@@ -62,6 +62,7 @@ class Watch:
         return replace(report, warnings=(*report.warnings, *self._warnings))
 
     def _is_reported(self, error: BaseException) -> bool:
+        self._guard.annotate(error)  # in time for its traceback
         # ipykernel interrupts a cell that awaits by cancelling it.
         stopped = isinstance(error, KeyboardInterrupt | asyncio.CancelledError)
         return stopped or self._guard.finding_in(error) is not None

@@ -45,7 +45,7 @@ def _read_as_something_else(value: int) -> str | None:
 
 @cause("garbage_index")
 def garbage_index(e: Evidence) -> Verdict | None:
-    """The index was never written, and holds what was in that memory before."""
+    """The index holds stale memory, or NaN that was cast to an integer."""
     value = _farthest(e)
     if abs(value) < 2**29:
         return None
@@ -54,7 +54,11 @@ def garbage_index(e: Evidence) -> Verdict | None:
         "custom kernel that met NaN; `--trace` shows where it was made"
     )
     if _is_cast_nan(value):
-        return Verdict(LIKELY, f"{value} is at the limit of its integer type", fix)
+        return Verdict(
+            CERTAIN,
+            f"{value} is what NaN or an infinity becomes when cast to an integer",
+            f"fix the missing value or the division that feeds {e.name}; `--trace` shows the line",
+        )
     if looks := _read_as_something_else(value):
         return Verdict(
             CERTAIN if abs(value) >= 2**31 else STRONG - 0.05,
@@ -68,16 +72,15 @@ def garbage_index(e: Evidence) -> Verdict | None:
 
 @cause("nan_input")
 def nan_cast_to_integer(e: Evidence) -> Verdict | None:
-    """NaN, or an infinity, was cast to an integer."""
+    """A missing value in the data was cast to an integer."""
     value = _farthest(e)
     if not _is_cast_nan(value):
         return None
     holder = next((array.name for array in e.arrays if array.has_nan), None)
     return Verdict(
-        CERTAIN,
-        f"{value} is what NaN or an infinity becomes when cast to an integer"
-        + (f", and `{holder}` holds NaN" if holder else ""),
-        f"fix the missing value or the division that feeds {e.name}; `--trace` shows the first NaN",
+        STRONG if holder else FAIR,
+        f"`{holder}` holds NaN" if holder else "the cast may have been given NaN from the data",
+        "drop or fill the missing values before they are turned into indices",
     )
 
 
