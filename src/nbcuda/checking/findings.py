@@ -42,6 +42,7 @@ def measure(fault: Fault) -> Finding:
         count=evidence.count,
         offenders=evidence.offenders,
         histogram=evidence.histogram,
+        offender_map=evidence.offender_map,
     )
     return dataclasses.replace(
         finding,

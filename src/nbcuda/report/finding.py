@@ -43,6 +43,21 @@ class Histogram:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OffenderMap:
+    """Exact counts of offenders on a coarse grid over the argument.
+
+    Rows follow its first dimension and columns its last, leaving out those of size 1. Each cell
+    spans a step of both, and all of the dimensions between them. `row_dim` is None for a vector.
+    """
+
+    row_dim: int | None
+    row_step: int
+    column_dim: int
+    column_step: int
+    counts: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Period:
     """Consecutive clean calls at one call site, numbered from 1, with the range of their values.
 
@@ -136,6 +151,7 @@ class Finding:
         ignored: A value that is exempt, such as a loss's ``ignore_index``.
         count: The exact number of offenders.
         offenders: The first 100 of them, in row-major order.
+        offender_map: Where all of them sit. None for a single value.
         frames: The stack, outermost first.
         module: The innermost running module, named from the user's variable where one holds it.
         dataset_rows: The indices, in the DataLoader's dataset, of the samples with offenders.
@@ -168,6 +184,7 @@ class Finding:
     count: int
     offenders: tuple[Offender, ...] = ()
     histogram: Histogram = field(default_factory=Histogram)
+    offender_map: OffenderMap | None = None
     frames: tuple[Frame, ...] = ()
     module: str | None = None
     causes: tuple[Cause, ...] = ()

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from nbcuda.report import Histogram, Offender
+from nbcuda.report import Histogram, Offender, OffenderMap
 from nbcuda.scan.bounds import Bounds
 from nbcuda.scan.formatting import format_value
+from nbcuda.scan.grid import offender_map
 from nbcuda.scan.histogram import histogram
 from nbcuda.scan.keys import Limits, limits_of
 from nbcuda.scan.layout import compact, pieces, unravel
@@ -28,6 +29,7 @@ class Evidence:
     count: int
     offenders: tuple[Offender, ...]
     histogram: Histogram
+    offender_map: OffenderMap | None = None
 
 
 def examine(tensor: torch.Tensor, bounds: Bounds) -> Evidence:
@@ -46,7 +48,7 @@ def examine(tensor: torch.Tensor, bounds: Bounds) -> Evidence:
         Offender(position=position, value=format_value(limits.scale.value(key), tensor.dtype))
         for position, key in located
     )
-    return Evidence(count, offenders, spread)
+    return Evidence(count, offenders, spread, offender_map(tensor, limits) if count else None)
 
 
 def offending(tensor: torch.Tensor, bounds: Bounds) -> torch.Tensor:
