@@ -52,7 +52,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def jupyterlab(browser, folder):
+def jupyterlab(browser, folder, **page_options):
     """A `Lab` that serves `folder` and keeps its settings there. Its kernels can import support."""
     settings = {
         "JUPYTER_CONFIG_DIR": folder / ".config",
@@ -72,7 +72,8 @@ def jupyterlab(browser, folder):
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
         address = _address(server, folder)
-        with contextlib.closing(browser.new_page(viewport={"width": 1280, "height": 900})) as page:
+        options = {"viewport": {"width": 1280, "height": 900}} | page_options
+        with contextlib.closing(browser.new_page(**options)) as page:
             page.set_default_timeout(PATIENCE_SECONDS * 1000)
             page.goto(f"{address}lab?token={settings['JUPYTER_TOKEN']}")
             page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
@@ -114,9 +115,10 @@ class Lab:
         run = "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }"
         self.page.evaluate(run, [name, arguments])
 
-    def open(self, name):
+    def open(self, name, kernel=True):
         """Open a notebook, and return a locator for its cells."""
-        self.command("docmanager:open", path=name)
+        preference = {"shouldStart": kernel, "shouldReuse": kernel}
+        self.command("docmanager:open", path=name, kernelPreference=preference)
         self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
         panel = self.page.evaluate("jupyterapp.shell.currentWidget.id")
         return self.page.locator(f'[id="{panel}"] .jp-CodeCell')
@@ -127,6 +129,9 @@ class Lab:
         cells = [nbformat.v4.new_code_cell(source) for source in sources]
         notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
         nbformat.write(notebook, self.folder / name)
+        return self.run_all(name)
+
+    def run_all(self, name):
         located = self.open(name)
         self.page.wait_for_function(
             "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'"
@@ -137,7 +142,12 @@ class Lab:
 
 def click_bar(view, trace, index):
     """Click a bar of a histogram. plotly takes clicks on a layer that covers the bars."""
-    bar = view.locator(".barlayer .trace").nth(trace).locator(".point path").nth(index)
+    bar = (
+        view.locator(".nbcuda-histogram .barlayer .trace")
+        .nth(trace)
+        .locator(".point path")
+        .nth(index)
+    )
     expect(view.locator(".nbcuda-bars").first).to_be_hidden()  # once the plot is complete
     # Near its top: on a log axis, a bar's box reaches far below the plot.
     spot = {"x": bar.bounding_box()["width"] / 2, "y": 2}

@@ -11,8 +11,11 @@ from nbcuda.report import (
     Frame,
     Histogram,
     Offender,
+    OffenderMap,
     OriginStep,
+    Period,
     Report,
+    Variable,
 )
 
 INT64_MAX = 2**63 - 1
@@ -179,6 +182,25 @@ PROBABILITIES = Finding(
     frames=(cell_frame("loss = bce(probs, targets)", "bce(probs, targets)"),),
 )
 
+IN_A_LOOP = dataclasses.replace(
+    ADDED_TOKENS,
+    offenders=tuple(
+        dataclasses.replace(each, dataset_row=40 + each.position[0])
+        for each in ADDED_TOKENS.offenders
+    ),
+    offender_map=OffenderMap(
+        row_dim=0, row_step=4, column_dim=1, column_step=50, counts=((8, 0, 6), (0, 0, 0))
+    ),
+    causes=(*ADDED_TOKENS.causes, Cause(id="off_by_one", evidence="one too many", fix="add 1")),
+    dataset_rows=(40, 41, 42, 43),
+    call=3,
+    history=(
+        Period(first_call=1, last_call=1, low="3", high="1100", dim_size=1200),
+        Period(first_call=2, last_call=2, low="0", high="990", dim_size=1000),
+    ),
+    origin=(OriginStep(op="aten.add", file="Cell In[4]", line=2, source="token_ids = ids + 4"),),
+)
+
 
 def violation(*findings, **fields):
     return Report(status="violation", findings=findings or (ADDED_TOKENS,), **fields)
@@ -208,6 +230,8 @@ def device_error():
 def marked_up():
     """A report with markup in every string that is shown."""
     frame = Frame(file=MARKUP, line=1, function=MARKUP, source=MARKUP, notebook=True, span=(3, 20))
+    tensor = Variable(name=MARKUP, shape=(2,), dtype=MARKUP, device=MARKUP)
+    frame = dataclasses.replace(frame, tensors=(tensor,))
     words = ["code", "message", "requirement", "op", "argument", "expression", "dtype", "device"]
     finding = dataclasses.replace(
         ADDED_TOKENS,
@@ -215,7 +239,8 @@ def marked_up():
         offenders=offenders([MARKUP]),
         histogram=Histogram(bins=(counted("valid", 2, MARKUP), counted("invalid", 1, MARKUP))),
         frames=(frame, frame),
-        causes=(Cause(id=MARKUP, evidence=MARKUP, fix=f"`{MARKUP}`"),),
+        causes=(Cause(id=MARKUP, evidence=MARKUP, fix=f"`{MARKUP}`"),) * 2,
+        offender_map=IN_A_LOOP.offender_map,
         origin=(OriginStep(op=MARKUP, file=MARKUP, line=1, source=MARKUP),),
     )
     return violation(

@@ -9,8 +9,8 @@ import pytest
 from support import reports
 
 from nbcuda import views
-from nbcuda.report import MIME_TYPE, Report
-from nbcuda.views import explorer, summary
+from nbcuda.report import MIME_TYPE, Cause, OffenderMap, Report
+from nbcuda.views import budget, explorer, lifetime, summary
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -18,6 +18,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 @pytest.fixture
 def shell(monkeypatch):
     shell = SimpleNamespace(kernel=object())
+    monkeypatch.setattr(lifetime, "_open", [])
     monkeypatch.setattr("IPython.get_ipython", lambda: shell)
     return shell
 
@@ -51,7 +52,7 @@ def test_a_finding_is_a_summary_then_a_widget_with_the_report(shown):
 
 def test_the_saved_view_has_nothing_that_a_browser_would_alter(shown):
     _, live = shown(reports.violation(reports.GARBAGE, reports.PROBABILITIES))
-    saved = json.dumps(live["metadata"][MIME_TYPE]["view"], allow_nan=False)
+    saved = live["metadata"][MIME_TYPE]["view"]
     garbage, _ = json.loads(saved, parse_int=float)["findings"]
     cells = ["[0, 0]", "9223372036854775807", "9223372036854775768 above 39"]
     assert garbage["rows"][0] == {"cells": cells, "bin": 42}
@@ -70,10 +71,75 @@ def test_a_zero_sum_is_not_measured_from_the_smallest_float():
     assert view["rows"][0]["cells"] == ["[0, 0]", "0.0", "not positive"]
 
 
-def test_outputs_stay_under_200_kb(shown):
-    deep = reports.ADDED_TOKENS.frames * 20
-    finding = dataclasses.replace(reports.GARBAGE, offenders=reports.LABELS.offenders, frames=deep)
-    assert len(json.dumps(shown(reports.violation(finding)), indent=1)) < 200_000
+def crowded(text="x"):
+    rows = tuple(range(100_000))
+    full = OffenderMap(
+        row_dim=0, row_step=1, column_dim=1, column_step=4, counts=((10**6,) * 32,) * 16
+    )
+    return dataclasses.replace(
+        reports.IN_A_LOOP,
+        message=text,
+        offenders=reports.LABELS.offenders,
+        histogram=reports.GARBAGE.histogram,
+        offender_map=full,
+        history=reports.IN_A_LOOP.history * 16,
+        frames=(reports.cell_frame(f"f({text})", "f"), *reports.ADDED_TOKENS.frames[1:] * 200),
+        dataset_rows=rows,
+        source_rows=rows,
+    )
+
+
+@pytest.mark.parametrize("findings", [1, 4, 20])
+def test_outputs_stay_under_200_kb_and_say_what_they_left_out(shown, findings):
+    outputs = shown(reports.violation(*[crowded()] * findings))
+    assert len(json.dumps(outputs, indent=1)) < 200_000
+    saved = Report.from_json(json.dumps(outputs[1]["data"][MIME_TYPE]))
+    assert saved.notes == (budget.SHORTENED,)
+    assert [finding.count for finding in saved.findings] == [14] * findings
+    assert saved.findings[0].histogram == reports.GARBAGE.histogram
+    assert saved.findings[-1].frames[0].source == "f(x)"
+    assert "and 99,988 more" in outputs[0]["data"]["text/html"]
+    (live,) = lifetime._open
+    assert [len(each["rows"]) for each in live.widget.view["findings"]] == [100] * findings
+
+
+def test_endless_text_stays_under_200_kb(shown):
+    text = "語<" * 5000
+    outputs = shown(reports.violation(*[crowded(text)] * 30, warnings=(text,) * 100))
+    assert len(json.dumps(outputs, indent=1)) < 200_000
+    assert "more findings not shown" in outputs[0]["data"]["text/html"]
+
+
+def test_a_rerun_closes_only_the_widgets_of_its_own_cell(shown, shell):
+    def run(cell, request, report):
+        shell.parent_header = {"header": {"msg_id": request}, "metadata": {"cellId": cell}}
+        shown(report)
+
+    for cell, request in [("a", "1"), ("b", "2"), ("b", "2")]:
+        run(cell, request, reports.violation())
+    widgets = [each.widget for each in lifetime._open]
+    run("b", "3", reports.clean())
+    assert [widget.comm is not None for widget in widgets] == [True, False, False]
+
+
+def test_widgets_do_not_pile_up_where_cells_have_no_ids(shown, monkeypatch):
+    monkeypatch.setattr(lifetime, "MOST_OPEN", 2)
+    shown(reports.violation())
+    (oldest,) = lifetime._open
+    shown(reports.violation())
+    shown(reports.violation())
+    assert oldest.widget.comm is None
+    assert len(lifetime._open) == 2
+
+
+def test_an_errors_cause_is_shown_under_its_traceback(shown):
+    report = reports.stopped("error", "RuntimeError", "boom")
+    cause = Cause(id="input_too_long", evidence="600 tokens for 512 positions", fix="truncate")
+    failure = dataclasses.replace(report.error, causes=(cause,))
+    (output,) = shown(dataclasses.replace(report, error=failure))
+    for form in output["data"].values():
+        assert cause.evidence in form
+        assert cause.fix in form
 
 
 def test_a_clean_run_is_one_line_and_its_warnings(shown):

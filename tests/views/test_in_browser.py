@@ -1,8 +1,22 @@
+import re
+
 import pytest
+from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 from support import browser, reports
 
+from nbcuda.views import assets, explorer
+
 SHOW = "from support import reports\nreports.{}"
+SETUP = """%load_ext nbcuda
+import torch
+embed = torch.nn.Embedding(40, 8)
+ids = torch.arange(64).view(4, 16) % 40
+ids[2, 11:] = 40
+ids[3, :2] = 2**63 - 1"""
+COUNT_WIDGETS = """import gc
+from nbcuda.views.widget import ReportWidget
+sum(issubclass(type(each), ReportWidget) and bool(each.comm) for each in gc.get_objects())"""
 
 
 @pytest.fixture(scope="module")
@@ -43,33 +57,44 @@ def values(view):
 def assert_markup_is_text(view):
     expect(view.locator(".barlayer .point")).to_have_count(2)
     expect(values(view)).to_have_count(1)
-    expect(view.locator(".nbcuda-summary")).to_contain_text(f"warning: {reports.MARKUP}")
+    for part in (".nbcuda-summary", ".nbcuda-explorer"):
+        expect(view.locator(part)).to_contain_text(f"warning: {reports.MARKUP}")
     expect(view.locator(".xtick").last).to_have_text(reports.MARKUP)
     drawn = view.locator(".nbcuda-summary, .nbcuda-explorer")
     assert drawn.locator("img, a, script, mjx-container").count() == 0
 
 
-def test_clicking_a_bar_filters_the_table_in_jupyterlab(lab):
-    cell = lab.run("click.ipynb", SHOW.format("violation()"))
-    expect(cell.locator(".barlayer .point")).to_have_count(27)
-    expect(cell.locator(".nbcuda-bars")).to_be_hidden()
-    expect(cell.get_by_role("status")).to_have_text("1\N{EN DASH}6 of 14")
+def test_a_checked_cell_is_explored_rerun_saved_and_reopened_with_no_kernel(lab):
+    cells = lab.run("live.ipynb", SETUP, "%%cudacheck\nvectors = embed(ids)")
+    cell = cells.nth(1)
+    expect(cell.get_by_role("status")).to_have_text("1\N{EN DASH}6 of 7")
     browser.click_bar(cell, trace=1, index=1)
-    expect(values(cell)).to_have_text(["1003"] * 4)
+    expect(values(cell)).to_have_text([str(reports.INT64_MAX)] * 2)
+    expect(cell.locator(".nbcuda-headline")).to_be_visible()
 
+    cell.locator(".nbcuda-grid").press("ArrowDown")
+    expect(cell.locator(".nbcuda-readout")).to_have_text("ids[2, 12] holds 1 offender")
 
-def test_a_saved_notebook_keeps_the_verdict_and_a_histogram(lab):
-    cell = lab.run("live.ipynb", SHOW.format("violation(reports.GARBAGE)"))
-    expect(cell.locator(".barlayer")).to_be_visible()
+    cell.locator(".cm-content").click()
+    lab.command("notebook:run-cell")
+    expect(cell.get_by_role("status")).to_have_text("1\N{EN DASH}6 of 7")
+    lab.command("notebook:insert-cell-below")
+    cells.nth(2).locator(".cm-content").fill(COUNT_WIDGETS)
+    lab.command("notebook:run-cell")
+    expect(cells.nth(2).locator(".jp-OutputArea-output")).to_have_text("1")
+
     lab.command("docmanager:save")
     saved = (lab.folder / "live.ipynb").read_text(encoding="utf-8")
     assert len(saved) < 200_000
-    # An edited copy has another kernel, and is not trusted, so its HTML is sanitised.
+    # An edited copy is not trusted, so its HTML is sanitised.
     (lab.folder / "copy.ipynb").write_text(saved.replace("import", "import "), encoding="utf-8")
-    cell = lab.open("copy.ipynb")
+    cell = lab.open("copy.ipynb", kernel=False).nth(1)
+    assert lab.page.evaluate("!jupyterapp.shell.currentWidget.sessionContext.session?.kernel")
     expect(cell.locator(".nbcuda-bars")).to_be_visible()
-    expect(cell.locator(".nbcuda-bars")).to_contain_text(f"{reports.INT64_MAX} ▏ 1 out of range")
-    expect(cell.locator(".nbcuda-summary")).to_contain_text(reports.GARBAGE.message)
+    exported, _ = HTMLExporter().from_filename(lab.folder / "live.ipynb")
+    for shown in (cell.locator(".nbcuda-summary").inner_text(), re.sub("<[^>]*>", "", exported)):
+        assert "index 40 is out of range for an embedding with 40 rows" in shown
+        assert re.search(f"{reports.INT64_MAX} █+ 2 out of range", shown)
 
 
 def test_markup_stays_text_in_jupyterlab(lab):
@@ -90,11 +115,57 @@ def test_the_page_is_interactive_offline(opened):
 def test_the_keyboard_chooses_a_finding_pages_and_filters(opened):
     page = opened(reports.violation(reports.GARBAGE, reports.LABELS))
     status = page.get_by_role("status")
-    page.get_by_label("finding").press("ArrowDown")
+    page.get_by_label("2 findings").press("ArrowDown")
+    expect(page.locator(".nbcuda-headline")).to_contain_text(reports.LABELS.message)
+    expect(page.locator(".nbcuda-summary")).to_be_hidden()
     page.get_by_label("next page").press("Enter")
     expect(status).to_have_text("7\N{EN DASH}12 of 100 listed, of 696 in all")
     page.get_by_label("filter the offenders").press("End")
-    expect(status).to_have_text("1 not listed: the report lists the first 100 offenders")
+    expect(page.locator(".nbcuda-empty")).to_contain_text("1 offender is beyond the first 100")
+
+
+def test_each_panel_shows_its_part_of_the_finding(opened):
+    page = opened(reports.violation(reports.IN_A_LOOP))
+    expect(page.locator(".nbcuda-calls .barlayer .point")).to_have_count(2)
+    expect(page.locator("td:nth-child(4)")).to_have_text(["40"] * 4 + ["41"] * 2)
+    expect(page.locator(".nbcuda-origin")).to_contain_text("token_ids = ids + 4")
+    page.locator(".nbcuda-occupied").last.hover()
+    readout = page.locator(".nbcuda-readout")
+    expect(readout).to_have_text("token_ids[0:4, 100:128] holds 6 offenders")
+    runner_up = page.locator(".nbcuda-cause").get_by_text("one too many")
+    expect(runner_up).to_be_hidden()
+    page.get_by_text("1 other possible cause").press("Enter")
+    expect(runner_up).to_be_visible()
+
+
+def test_empty_panels_do_not_appear(opened):
+    page = opened(reports.violation(reports.PROBABILITIES))
+    expect(page.locator(".nbcuda-whole .nbcuda-heading")).to_have_count(2)
+    expect(page.locator("th")).to_have_count(3)
+    assert page.locator("details, .nbcuda-cause").count() == 0
+
+
+def test_the_filter_lets_all_of_our_own_figures_through(opened):
+    page = opened(reports.clean())
+    view = explorer.describe(reports.violation(reports.IN_A_LOOP, reports.GARBAGE), "k")
+    figures = [each[name] for each in view["findings"] for name in ("figure", "calls")]
+    source = assets.module("plot.js").replace("export ", "")
+    assert (
+        page.evaluate(f"figures => {{ {source}; return harmless(figures); }}", figures) == figures
+    )
+
+
+def test_an_edited_view_cannot_load_or_link_anything(opened, monkeypatch):
+    view = explorer.describe(reports.violation(), "page")
+    plot = view["findings"][0]["figure"]
+    link = '<a href="elsewhere.html">here</a>'
+    plot["layout"]["images"] = [{"source": "image.png", "sizex": 1, "sizey": 1}]
+    plot["layout"]["annotations"][0]["text"] = link
+    plot["data"].append({"type": "image", "source": "data:image/png;base64,", "customdata": []})
+    monkeypatch.setattr(explorer, "describe", lambda *_: view)
+    page = opened(reports.violation())
+    expect(page.locator(".annotation-text").first).to_have_text(link)
+    assert page.locator("main").locator("a, image").count() == 0
 
 
 def test_a_narrow_page_does_not_scroll_sideways(opened):

@@ -36,3 +36,9 @@ def test_a_clean_report_has_the_columns_and_no_rows():
     frame = reports.clean().to_frame()
     assert frame.empty
     assert list(frame) == list(reports.violation().to_frame())
+
+
+def test_dataset_rows_are_a_column_where_any_is_known():
+    rows = reports.violation(reports.IN_A_LOOP, reports.GARBAGE).to_frame()["dataset_row"]
+    assert rows[:5].tolist() == [40, 40, 40, 40, 41]
+    assert rows[-3:].isna().all()

@@ -16,10 +16,18 @@ def words(markup):
 
 def test_html_has_the_sentences_of_the_text():
     finding = reports.ADDED_TOKENS
+    (cause,) = finding.causes
     shown = words(summary.as_html(reports.violation(warnings=("ran eagerly",)), "k"))
     sentences = [finding.message, finding.requirement, "cell 4, line 3", "warning: ran eagerly"]
-    for sentence in [*sentences, *wording.notes(finding), *wording.advice(finding)]:
+    for sentence in [*sentences, *wording.notes(finding), cause.evidence, cause.fix]:
         assert sentence.replace("`", "") in shown
+
+
+def test_only_the_likely_cause_comes_before_the_picture():
+    shown = words(summary.as_html(reports.violation(reports.IN_A_LOOP), "k"))
+    parts = ["likely cause: the tokenizer", "fix: call", "█", "note:", "or else: one", "ids + 4"]
+    places = [shown.index(part) for part in parts]
+    assert places == sorted(places)
 
 
 def test_the_failing_expression_is_marked():

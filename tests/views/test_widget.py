@@ -9,7 +9,7 @@ def make_widget():
 
 
 def test_widget_state_holds_no_copy_of_plotly():
-    assert len(repr(make_widget().get_state())) < 50_000
+    assert len(repr(make_widget().get_state())) < 60_000
 
 
 def test_queued_requests_get_one_copy_of_plotly_for_each_page(monkeypatch):

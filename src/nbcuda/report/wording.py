@@ -57,7 +57,7 @@ def subject(finding: Finding) -> str:
     return finding.expression or ("input" if finding.argument == "self" else finding.argument)
 
 
-def _is_named(finding: Finding) -> bool:
+def is_named(finding: Finding) -> bool:
     """Whether a subscript after the user's expression would lead to an offender."""
     return not finding.quantity and bool(_DOTTED_NAME.fullmatch(finding.expression or ""))
 
@@ -65,13 +65,13 @@ def _is_named(finding: Finding) -> bool:
 def element(finding: Finding, position: Sequence[int]) -> str:
     """How to find one value of the argument: ``tokens[2, 13]`` in backticks, or its position."""
     subscript = f"[{', '.join(map(str, position))}]" if position else ""
-    return f"`{finding.expression}{subscript}`" if _is_named(finding) else f"at {list(position)}"
+    return f"`{finding.expression}{subscript}`" if is_named(finding) else f"at {list(position)}"
 
 
 def notes(finding: Finding) -> Iterator[str]:
     """What was observed, most telling first."""
     if finding.shape:
-        yield _tally(finding)
+        yield tally(finding)
     if spread := _spread(finding):
         yield spread
     if finding.dataset_rows:
@@ -86,19 +86,20 @@ def notes(finding: Finding) -> Iterator[str]:
     )
 
 
-def _tally(finding: Finding) -> str:
+def tally(finding: Finding) -> str:
+    """How many values are out of range, and where the first is."""
     total = finding.values_checked or math.prod(finding.shape)
     what = finding.quantity or ("indices" if finding.kind == "index" else "values")
-    if not _is_named(finding):
+    if not is_named(finding):
         what += f" {'of' if finding.quantity else 'in'} `{subject(finding)}`"
-    tally = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
-    tally += " out of range"
+    sentence = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
+    sentence += " out of range"
     if finding.failed_calls > 1:
-        tally += f", in {finding.failed_calls:,} calls"
+        sentence += f", in {finding.failed_calls:,} calls"
     if not finding.offenders:
-        return tally
+        return sentence
     first = element(finding, finding.offenders[0].position)
-    return f"{tally}; {'it' if finding.count == 1 else 'the first'} is {first}"
+    return f"{sentence}; {'it' if finding.count == 1 else 'the first'} is {first}"
 
 
 def _spread(finding: Finding) -> str | None:

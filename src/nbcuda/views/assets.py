@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from importlib import resources
 
-_IMPORT = 'import { draw } from "./report.js";'
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w./-]+)";$', re.MULTILINE)
 
 
 def read(name: str) -> str:
@@ -12,8 +13,19 @@ def read(name: str) -> str:
 
 
 def module(entry: str) -> str:
-    """An entry point with report.js inlined: a widget or a single page has no URL to import."""
-    return read(entry).replace(_IMPORT, read("report.js"))
+    """An entry point with its imports inlined: a widget or a page has no URL to import from.
+
+    The files then share one scope, so their top-level names must differ.
+    """
+    seen = set()
+
+    def inline(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        return _IMPORT.sub(lambda match: inline(match[1]), read(name))
+
+    return inline(entry)
 
 
 def plotly_js() -> str:

@@ -7,9 +7,11 @@ import secrets
 from typing import Any
 
 from nbcuda.report import MIME_TYPE, Report, text
-from nbcuda.views import explorer, summary
+from nbcuda.views import budget, explorer, lifetime, summary
 
 _WITHOUT_WIDGETS = "(run this cell in Jupyter to explore the offenders)"
+
+_Output = dict[str, dict[str, Any]]
 
 
 def show(report: Report) -> None:
@@ -25,11 +27,28 @@ def show(report: Report) -> None:
     if shell is None:
         print(summary.as_text(report, after_traceback=True))
         return
+    lifetime.close_replaced(shell)
     key = secrets.token_hex(6)
-    display(_static(report, key), raw=True)
-    if report.findings and hasattr(shell, "kernel"):  # a terminal has no kernel, and no widgets
-        data, metadata = _interactive(report, key)
-        display({**data, MIME_TYPE: json.loads(report.to_json())}, metadata=metadata, raw=True)
+    # A terminal has no kernel, and no widgets.
+    static, *saved = _fitted(report, key, interactive=hasattr(shell, "kernel"))
+    display(static["data"], raw=True)
+    for output in saved:
+        data, metadata = _widget(report, key, shell)
+        display(output["data"] | data, metadata=output["metadata"] | metadata, raw=True)
+
+
+def _fitted(report: Report, key: str, *, interactive: bool) -> list[_Output]:
+    """The outputs that a notebook saves, as complete as their budget allows."""
+    for allowance in budget.ALLOWANCES:
+        short = budget.shorten(report, allowance)
+        outputs = [{"data": _static(short, key)}]
+        if report.findings and interactive:
+            data = {"text/plain": _WITHOUT_WIDGETS}
+            data[MIME_TYPE] = budget.as_json(short, report, allowance)
+            outputs.append({"data": data, "metadata": _saved_view(short, key)})
+        if budget.saved_size(outputs) <= budget.MOST_BYTES:
+            break
+    return outputs
 
 
 def _static(report: Report, key: str) -> dict[str, str]:
@@ -42,17 +61,29 @@ def _static(report: Report, key: str) -> dict[str, str]:
         return {"text/plain": f"{report.to_text()}\n{_undrawn('summary', error)}"}
 
 
-def _interactive(report: Report, key: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _saved_view(report: Report, key: str) -> dict[str, Any]:
+    """Widget state is rarely saved. With this metadata, a renderer can draw with no kernel.
+
+    The view is JSON text, because a notebook's indentation would nearly triple an object's size.
+    """
+    try:
+        view = explorer.describe(report, key)
+        return {MIME_TYPE: {"view": json.dumps(view, separators=(",", ":"), allow_nan=False)}}
+    except Exception:  # `_widget` meets the same error, and says so
+        return {}
+
+
+def _widget(report: Report, key: str, shell: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
         from nbcuda.views.widget import ReportWidget
 
-        view = explorer.describe(report, key)
+        widget = ReportWidget(explorer.describe(budget.shorten(report, budget.ALLOWANCES[0]), key))
+        lifetime.track(widget, shell)
         # The widget's own bundle has the metadata that turns on Colab's widget manager.
-        data, metadata = ReportWidget(view)._repr_mimebundle_() or ({}, {})
+        data, metadata = widget._repr_mimebundle_() or ({}, {})
     except Exception as error:  # a broken pandas or ipywidgets must not hide the finding
         return {"text/plain": _undrawn("interactive view", error)}, {}
-    # Widget state is rarely saved. With the view here, a renderer can draw it with no kernel.
-    return {**data, "text/plain": _WITHOUT_WIDGETS}, {**metadata, MIME_TYPE: {"view": view}}
+    return {**data, "text/plain": _WITHOUT_WIDGETS}, metadata
 
 
 def _undrawn(part: str, error: Exception) -> str:

@@ -21,6 +21,17 @@ from nbcuda.views.palette import BLUE, GREY, RED, ROLE_COLOURS, tint
 
 ROLE_NAMES = {"valid": "valid", "invalid": "out of range", "ignored": "ignored"}
 
+# static/plot.js drops every attribute that it does not list.
+LAYOUT = {
+    "paper_bgcolor": "rgba(0,0,0,0)",
+    "plot_bgcolor": "rgba(0,0,0,0)",
+    "font": {"color": GREY, "size": 11},
+    "barmode": "overlay",
+    "dragmode": False,
+    "showlegend": False,
+}
+AXIS = {"zeroline": False, "fixedrange": True, "automargin": True}
+
 # Beyond this ratio of counts, the shortest bar would be a sliver on a linear axis.
 _LINEAR_RATIO = 30
 # Slot sizes, as fractions of a full valid range.
@@ -63,15 +74,10 @@ def histogram(finding: Finding) -> dict[str, Any] | None:
     return {
         "data": [trace for role in ROLE_NAMES if (trace := _trace(role, slots))],
         "layout": {
-            "height": 250,
+            **LAYOUT,
+            "height": 230,
             "margin": {"l": 8, "r": 8, "t": 24, "b": 8},
-            "paper_bgcolor": "rgba(0,0,0,0)",
-            "plot_bgcolor": "rgba(0,0,0,0)",
-            "font": {"color": GREY, "size": 11},
-            "barmode": "overlay",
             "hovermode": "x",
-            "dragmode": False,
-            "showlegend": False,
             "xaxis": _value_axis(slots),
             "yaxis": _count_axis(counts),
             "shapes": shapes,
@@ -136,7 +142,7 @@ def _trace(role: str, slots: Sequence[_Slot]) -> dict[str, Any] | None:
         "textposition": "outside",
         "constraintext": "none",
         "cliponaxis": False,
-        "hovertext": [_literal(describe(slot.bin)) for slot in own],
+        "hovertext": [literal(describe(slot.bin)) for slot in own],
         "hoverinfo": "text",
     }
 
@@ -151,9 +157,7 @@ def _value_axis(slots: Sequence[_Slot]) -> dict[str, Any]:
         "autotickangles": [0, 90],
         "ticklabeloverflow": "allow",
         "showgrid": False,
-        "zeroline": False,
-        "fixedrange": True,
-        "automargin": True,
+        **AXIS,
     }
 
 
@@ -167,20 +171,15 @@ def _ticks(run: Sequence[_Slot]) -> list[tuple[float, str]]:
         span = replace(first.bin, high=last.bin.high)
         return [((first.left + last.right) / 2, _tick(span))]
     return [
-        (first.centre, _short(first.bin.low)),
-        (middle.left, _short(middle.bin.low)),
-        (last.centre, _short(last.bin.high)),
+        (first.centre, short(first.bin.low)),
+        (middle.left, short(middle.bin.low)),
+        (last.centre, short(last.bin.high)),
     ]
 
 
 def _count_axis(counts: Sequence[int]) -> dict[str, Any]:
     tallest = max(counts)
-    axis = {
-        "gridcolor": tint(GREY, 0.2),
-        "zeroline": False,
-        "fixedrange": True,
-        "automargin": True,
-    }
+    axis = {**AXIS, "gridcolor": tint(GREY, 0.2)}
     if tallest <= _LINEAR_RATIO * min(counts):
         steps = {"dtick": 1} if tallest < 6 else {"nticks": 6}
         return {**axis, **steps, "title": {"text": "count"}, "range": [0, tallest * 1.15]}
@@ -223,23 +222,23 @@ def _range_name(finding: Finding) -> str:
     # A bound with an exponent is the dtype's own limit, and stands for "positive" or "finite".
     if finding.low is None or finding.high is None or "e" in finding.low + finding.high:
         return "valid"
-    return f"valid: {_short(finding.low)} to {_short(finding.high)}"
+    return f"valid: {short(finding.low)} to {short(finding.high)}"
 
 
 def _tick(bin: Bin) -> str:
-    low, high = _short(bin.low), _short(bin.high)
+    low, high = short(bin.low), short(bin.high)
     label = low if low == high else f"{low} to<br>{high}"
     return f"{label}<br>ignored" if bin.role == "ignored" else label
 
 
-def _short(value: str) -> str:
+def short(value: str) -> str:
     """A value short enough for an axis. Hovering shows it in full."""
     number = values.parse(value)
     if len(value) <= (9 if isinstance(number, int) else 6) or not abs(number) < 1e308:
-        return _literal(value)
+        return literal(value)
     return re.sub(r"e\+?(-?)0*", r"e\1", f"≈{number:.3g}")
 
 
-def _literal(label: str) -> str:
+def literal(label: str) -> str:
     """plotly reads a subset of HTML, links included, in every label."""
     return html.escape(text.printable(label), quote=False)

@@ -21,7 +21,8 @@ def offenders_frame(report: Report) -> pd.DataFrame:
 
     The columns are `finding` (an index into ``report.findings``), `argument`, `position`, `value`,
     the `bound` that it crossed and its `distance` past that bound. The last two are NaN for a
-    value that crossed neither bound, such as NaN itself. Integers are never rounded.
+    value that crossed neither bound, such as NaN itself. Integers are never rounded. If any
+    offender's `dataset_row` is known, that is a column too.
     """
     import pandas as pd
 
@@ -31,7 +32,7 @@ def offenders_frame(report: Report) -> pd.DataFrame:
         for offender in finding.offenders
     ]
     crossings = [_crossing(finding, offender.value) for _, finding, offender in rows]
-    return pd.DataFrame(
+    frame = pd.DataFrame(
         {
             "finding": _exact([number for number, _, _ in rows]),
             "argument": [wording.subject(finding) for _, finding, _ in rows],
@@ -41,6 +42,8 @@ def offenders_frame(report: Report) -> pd.DataFrame:
             "distance": _exact([distance for _, distance in crossings]),
         }
     )
+    sources = pd.Series([offender.dataset_row for _, _, offender in rows], dtype="Int64")
+    return frame.assign(dataset_row=sources) if sources.notna().any() else frame
 
 
 def _crossing(finding: Finding, value: str) -> tuple[int | float, int | float]:

@@ -12,20 +12,26 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from nbcuda.report import Bin, Finding, Frame, Histogram, Report, text, wording
+from nbcuda.report import Bin, Finding, Histogram, Report, text, wording
+from nbcuda.views import verdict
 from nbcuda.views.palette import AMBER, BLUE, GREY, RED, ROLE_COLOURS, tint
+from nbcuda.views.verdict import Advice, Verdict
 
 _MOST_BARS_IN_A_RUN = 8
+_STOPPED = ("timeout", "interrupted")
 _MONOSPACE = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _CARD = "max-width:1040px;box-sizing:border-box;padding:10px 14px;line-height:1.5;text-align:left"
 _BLOCK = f"{_MONOSPACE};font-size:12px;color:inherit;overflow-x:auto;border:0"
 _CODE = f"{_MONOSPACE};font-size:92%;color:inherit;padding:1px 4px;border-radius:3px"
+_BOX = "margin:0 0 8px;padding:7px 10px;border-radius:4px;font-size:13px"
 _BADGE = "font-size:11px;font-weight:600;padding:2px 7px;margin-right:4px;border-radius:9px"
 
 
 def as_text(report: Report, *, after_traceback: bool = False) -> str:
     if after_traceback and _only_raised(report):
-        lines = [_before_the_error(report), *(f"warning: {entry}" for entry in report.warnings)]
+        causes = wording.cause_lines(report.error.causes if report.error else ())
+        lines = [_before_the_error(report), *(f"help: {line}" for line in causes)]
+        lines += [f"warning: {entry}" for entry in report.warnings]
         return "\n".join(map(text.printable, lines))
     blocks = [report.to_text()]
     for finding in report.findings:
@@ -35,23 +41,20 @@ def as_text(report: Report, *, after_traceback: bool = False) -> str:
 
 
 def as_html(report: Report, key: str, *, after_traceback: bool = False) -> str:
-    """`key` names this summary, so that an interactive view can stand in for its histograms."""
+    """`key` names this summary, so that an interactive view can stand in for it."""
     warnings = "".join(_remark("warning", entry) for entry in report.warnings)
     if report.status == "ok":
         body, style = _quiet("✓ " + wording.headline(report)), ""
     elif after_traceback and _only_raised(report):
-        body, style = _quiet(_before_the_error(report)), ""
+        causes = verdict.advice(report.error.causes if report.error else ())
+        body, style = _likely(causes) + _quiet(_before_the_error(report)), "max-width:1040px"
     else:
-        sections = [_finding(finding) for finding in report.findings]
-        if report.error or report.device_asserts or not sections:
-            sections.append(_failure(report))
-        body = _tag("div", "", f"margin:12px 0;border-top:1px solid {tint(GREY, 0.3)}").join(
-            sections
-        )
+        rule = _tag("div", "", f"margin:12px 0;border-top:1px solid {tint(GREY, 0.3)}")
+        body = rule.join(_sections(report))
         body += "".join(_remark("note", note) for note in report.notes)
-        colour = AMBER if report.status in ("timeout", "interrupted") else RED
+        colour = AMBER if report.status in _STOPPED else RED
         style = f"{_CARD};border-left:3px solid {colour};background-color:{tint(GREY, 0.06)}"
-        if report.findings:  # the widget below continues the card
+        if report.findings:  # until it stands in for the card, the widget continues it
             style += ";margin-bottom:0"
     # Jupyter would otherwise typeset whatever lies between two dollar signs.
     classes = f"nbcuda-summary nbcuda-{key} mathjax_ignore tex2jax_ignore"
@@ -73,59 +76,59 @@ def _before_the_error(report: Report) -> str:
     return "; ".join([f"{checked} checked before {error}, nothing out of range", *report.notes])
 
 
-def _finding(finding: Finding) -> str:
+def _sections(report: Report) -> Iterator[str]:
+    """The first finding in full, the others at a glance, and whatever else ended the run."""
+    for number, finding in enumerate(report.findings):
+        said = verdict.of_finding(finding)
+        if number == 0:
+            yield _glance(said) + _histogram(finding) + _details(said) + _origin(finding)
+        else:
+            yield _glance(said)
+    if failure := verdict.of_failure(report):
+        yield _glance(failure) + _details(failure)
+
+
+def _glance(said: Verdict) -> str:
+    colour = AMBER if said["code"] in _STOPPED else RED
+    badge = _tag("span", _escape(said["code"]), f"{_BADGE};background-color:{tint(colour, 0.22)}")
     parts = [
-        _headline(finding.code or "violation", finding.message),
-        _source(finding.frames, finding.requirement),
-        *map(_help, wording.advice(finding)),
-        *(_remark("note", note) for note in wording.notes(finding)),
-        _histogram(finding),
+        _tag("div", f"{badge} {_tag('strong', _prose(said['message']), 'font-size:15px')}"),
+        _caption(said["context"]),
+        _source(*said["source"]) if said["source"] else "",
+        _likely(said["causes"]),
+        _tag("div", _prose(said["lead"]), "font-size:13px") if said["lead"] else "",
     ]
     return "".join(parts)
 
 
-def _failure(report: Report) -> str:
-    parts = [
-        _headline(report.status.replace("_", "-"), wording.failure_headline(report)),
-        _source(report.error.frames if report.error else (), ""),
-        *(_remark("note", note) for note in wording.failure_notes(report)),
-    ]
-    return "".join(parts)
+def _details(said: Verdict) -> str:
+    others = [f"{cause['evidence']}; {cause['fix']}" for cause in said["causes"][1:]]
+    notes = [_remark("note", note) for note in said["notes"]]
+    return "".join([*notes, *(_remark("or else", other) for other in others)])
 
 
-def _headline(code: str, message: str) -> str:
-    colour = AMBER if code in ("timeout", "interrupted") else RED
-    badge = _tag("span", _escape(code), f"{_BADGE};background-color:{tint(colour, 0.22)}")
-    return _tag("div", f"{badge} {_tag('strong', _prose(message), 'font-size:15px')}")
+def _origin(finding: Finding) -> str:
+    steps = (f"{wording.origin_step(step)}: `{step.source}`" for step in finding.origin)
+    return "".join(_remark("origin", step) for step in steps)
 
 
-def _source(frames: Sequence[Frame], requirement: str) -> str:
-    """The user's line with its expression marked, under its place and what would be valid."""
-    frame = wording.own_frame(frames)
-    if frame is None:
-        return _remark("note", requirement) if requirement else ""
-    place = _escape(wording.place(frame.file, frame.line))
-    if requirement:
-        place += f" · {_prose(requirement)}"
-    heading = _tag("div", place, "margin:6px 0 3px;font-size:12px;opacity:0.8")
-    if not frame.source:
-        return heading
-    start, end, _ = slice(*frame.span or (None,)).indices(len(frame.source))
-    end = max(start, end)
+def _source(before: str, marked: str, after: str) -> str:
     underline = f"border-bottom:2px solid {RED};background-color:{tint(RED, 0.14)}"
-    line = (
-        _escape(frame.source[:start])
-        + _tag("strong", _escape(frame.source[start:end]), underline)
-        + _escape(frame.source[end:])
-    )
-    box = f"margin:0 0 8px;padding:7px 10px;border-radius:4px;background-color:{tint(GREY, 0.12)}"
+    line = _escape(before) + _tag("strong", _escape(marked), underline) + _escape(after)
     wrapping = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
-    return heading + _tag("pre", line, f"{_BLOCK};{box};font-size:13px;{wrapping}")
+    return _tag("pre", line, f"{_BLOCK};{_BOX};{wrapping};background-color:{tint(GREY, 0.12)}")
 
 
-def _help(advice: str) -> str:
-    box = f"margin:0 0 6px;padding:5px 10px;border-radius:4px;background-color:{tint(BLUE, 0.14)}"
-    return _tag("div", f"{_tag('strong', 'help:')} {_prose(advice)}", box)
+def _likely(causes: Sequence[Advice]) -> str:
+    if not causes:
+        return ""
+    lines = [("likely cause:", causes[0]["evidence"]), ("fix:", causes[0]["fix"])]
+    body = "".join(_tag("div", f"{_tag('strong', name)} {_prose(line)}") for name, line in lines)
+    return _tag("div", body, f"{_BOX};background-color:{tint(BLUE, 0.14)}")
+
+
+def _caption(words: str) -> str:
+    return _tag("div", _prose(words), "margin:6px 0 3px;font-size:12px;opacity:0.8")
 
 
 def _remark(kind: str, sentence: str) -> str:
@@ -148,8 +151,8 @@ def _histogram(finding: Finding) -> str:
     style = (
         f"{_BLOCK};margin:0;padding:0;line-height:1.4;white-space:pre;background-color:transparent"
     )
-    heading = _tag("div", _prose(caption(finding)), "margin:8px 0 3px;font-size:12px;opacity:0.8")
-    return _tag("div", heading + _tag("pre", "\n".join(lines), style), classes="nbcuda-bars")
+    body = _caption(caption(finding)) + _tag("pre", "\n".join(lines), style)
+    return _tag("div", body, "margin-bottom:8px", "nbcuda-bars")
 
 
 def _bars(finding: Finding) -> Iterable[tuple[Bin, str]]:

@@ -1,237 +1,182 @@
-// Draws the interactive part of a report from the JSON that explorer.py builds.
-// It has no dependencies, and whatever comes from the report is inserted as text.
-
-const PAGE_SIZE = 6;
-const PLOT_CONFIG = { displayModeBar: false, showSendToCloud: false, typesetMath: false };
+// Draws a report from the JSON that explorer.py builds. The view need not be trusted: its strings
+// are inserted as text, and its figures are filtered before plotly sees them.
+import { counted, element, fold, panelHeading, prose, styled } from "./dom.js";
+import { offenderMap } from "./map.js";
+import { graph } from "./plot.js";
+import { offenderTable } from "./table.js";
 
 /**
  * Draw `view` into `host`, and return a function that removes it again.
- * `plotly` is a promise of plotly.js; everything but the histogram works before it resolves.
+ * `plotly` is a promise of plotly.js; everything but the figures works before it resolves.
+ *
+ * The view begins as a continuation of the static summary above it. Once the histogram is on
+ * screen, it hides that summary and says everything itself.
  */
 export function draw(host, view, plotly) {
+  const several = view.findings.length > 1;
   const body = element("div");
-  const root = element("div", { className: "nbcuda-explorer" });
-  let replaced = [];
-  let disposePlot = () => {};
+  const root = styled("div", several ? "explorer several" : "explorer");
+  root.classList.add("mathjax_ignore", "tex2jax_ignore");
+  let summary = null;
+  let graphs = [];
 
-  // The summary's text histogram steps aside only once there is a better one on screen.
-  function onPlotted() {
-    replaced = textHistograms(root, view.key);
-    for (const bars of replaced) bars.hidden = true;
+  function standIn() {
+    summary ??= nearestSummary(root, view.key);
+    if (!summary) return;
+    summary.hidden = true;
+    root.classList.add("nbcuda-whole");
   }
 
   function choose(index) {
-    disposePlot();
-    const finding = view.findings[index];
-    const table = offenderTable(finding, (bin) => plot.highlight(bin));
-    const plot = histogram(finding, plotly, table.toggle, onPlotted);
-    disposePlot = plot.dispose;
-    const columns = element("div", { className: "nbcuda-columns" }, plot.node, table.node);
-    body.replaceChildren(columns, ...panels(finding));
+    for (const each of graphs) each.dispose();
+    const drawn = drawFinding(view.findings[index], plotly, standIn);
+    graphs = drawn.graphs;
+    body.replaceChildren(...drawn.nodes.filter(Boolean));
   }
 
-  if (view.findings.length > 1) root.append(chooser(view.findings, choose));
-  root.append(body);
+  if (several) root.append(chooser(view.findings, choose));
+  root.append(body, ending(view));
   host.append(root);
   choose(0);
   return () => {
-    disposePlot();
+    for (const each of graphs) each.dispose();
     root.remove();
-    for (const bars of replaced) bars.hidden = false;
+    if (summary) summary.hidden = false;
   };
 }
 
-/** Those of the nearest summary with this key: a copy of the notebook may be open too. */
-function textHistograms(node, key) {
-  if (!node) return [];
-  const found = node.querySelectorAll(`.nbcuda-${CSS.escape(key)} .nbcuda-bars`);
-  return found.length > 0 ? found : textHistograms(node.parentElement, key);
+/** The nearest, because a copy of the notebook may be open too. */
+function nearestSummary(node, key) {
+  if (!node) return null;
+  const found = node.querySelector(`.nbcuda-summary.nbcuda-${CSS.escape(key)}`);
+  return found ?? nearestSummary(node.parentElement, key);
 }
 
 function chooser(findings, choose) {
-  const options = findings.map(
-    ({ title }, index) => new Option(`${index + 1} of ${findings.length}: ${title}`, index),
-  );
+  const options = findings.map(({ title }, index) => new Option(`${index + 1}. ${title}`, index));
   const select = element("select", { onchange: () => choose(Number(select.value)) }, ...options);
-  return element("label", { className: "nbcuda-chooser" }, "finding", select);
+  return styled("label", "chooser", element("strong", {}, `${findings.length} findings`), select);
 }
 
-function histogram(finding, plotly, onClick, onPlotted) {
-  const { figure } = finding;
-  const graph = element("div", { className: "nbcuda-graph", role: "img" });
-  graph.ariaLabel = `histogram of the ${finding.caption}`;
-  const hint = element("span", { className: "nbcuda-muted" }, "click a bar to filter");
-  const node = element(
-    "div",
-    { className: "nbcuda-plot", hidden: true },
-    element("div", { className: "nbcuda-heading" }, prose(finding.caption), hint),
-    graph,
-  );
-  let Plotly = null;
-  let disposed = false;
-  let width = 0;
-  const resizes = new ResizeObserver(() => {
-    if (graph.clientWidth === 0) return; // not attached yet, or in a background tab
-    if (graph.clientWidth !== width) Plotly.Plots.resize(graph);
-    width = graph.clientWidth;
-    onPlotted();
-  });
+function drawFinding(finding, plotly, onShown) {
+  const graphs = [];
 
-  async function plot(library) {
-    if (disposed || !figure) return;
-    node.hidden = false;
-    const { data, layout } = structuredClone(figure); // plotly writes into its arguments
-    layout.font.family = getComputedStyle(node).fontFamily || "sans-serif";
-    width = graph.clientWidth;
-    await library.newPlot(graph, data, layout, PLOT_CONFIG);
-    if (disposed) return library.purge(graph);
-    Plotly = library;
-    graph.on("plotly_click", ({ points }) => onClick(points[0].customdata));
-    resizes.observe(graph);
+  /** A panel that stays hidden until plotly.js is there. */
+  function plotted(classes, heading, figure, options) {
+    const panel = styled("div", classes, heading);
+    panel.hidden = true;
+    const drawn = graph(figure, plotly, { ...options, onReady: () => (panel.hidden = false) });
+    panel.append(drawn.node);
+    graphs.push(drawn);
+    return panel;
   }
 
-  plotly.then(plot).catch((error) => {
-    node.hidden = false;
-    graph.replaceChildren(`could not draw the histogram: ${error}`);
-  });
-
-  return {
-    node,
-    highlight(chosen) {
-      const opacity = (bin) => (chosen === null || bin === chosen ? 1 : 0.3);
-      const perTrace = figure?.data.map((trace) => trace.customdata.map(opacity));
-      Plotly?.restyle(graph, { "marker.opacity": perTrace });
-    },
-    dispose() {
-      disposed = true;
-      resizes.disconnect();
-      Plotly?.purge(graph);
-    },
-  };
+  const table = offenderTable(finding, (bin) => finding.figure && graphs[0].highlight(bin));
+  const histogram =
+    finding.figure &&
+    plotted("main histogram", panelHeading(finding.caption, "click a bar"), finding.figure, {
+      label: `histogram of the ${finding.caption}`,
+      onClick: table.toggle,
+      onShown,
+    });
+  const calls =
+    finding.calls &&
+    plotted("side calls", panelHeading("range in each call", "valid within the dashes"), finding.calls, {
+      label: "range of the values in each call",
+    });
+  const map = finding.map && offenderMap(finding.map);
+  table.filter(null);
+  const nodes = [
+    styled("div", "repeated", ...glance(finding.verdict)),
+    styled("div", "columns", histogram, table.node),
+    (map || calls) && styled("div", "columns", map, calls),
+    styled("div", "facts", ...facts(finding)),
+  ];
+  return { nodes, graphs };
 }
 
-function offenderTable(finding, onFilter) {
-  let chosen = null;
-  let page = 0;
-  const rows = element("tbody");
-  const status = element("span", { className: "nbcuda-status nbcuda-muted", role: "status" });
-  const previous = pageButton("‹", "previous page", () => turn(page - 1));
-  const next = pageButton("›", "next page", () => turn(page + 1));
-  // The same filter as a click on a bar, for the keyboard.
-  const select = element("select", {
-    ariaLabel: "filter the offenders by value",
-    onchange: () => filter(select.value === "" ? null : Number(select.value)),
-  });
-
-  function filter(bin) {
-    chosen = bin;
-    const options = finding.bins.flatMap(({ label, count, offending }, index) =>
-      (offending && count > 0) || index === bin ? [new Option(label, index)] : [],
-    );
-    select.replaceChildren(new Option("all values", ""), ...options);
-    select.value = bin ?? "";
-    turn(0);
-    onFilter(bin);
-  }
-
-  function turn(to) {
-    const listed = finding.rows.filter((row) => chosen === null || row.bin === chosen);
-    const last = Math.max(0, Math.ceil(listed.length / PAGE_SIZE) - 1);
-    page = Math.min(Math.max(to, 0), last);
-    const start = page * PAGE_SIZE;
-    const shown = listed.slice(start, start + PAGE_SIZE);
-    rows.replaceChildren(...shown.map((row) => tableRow("td", row.cells)));
-    status.textContent = tally(finding, chosen, start, shown.length, listed.length);
-    previous.hidden = next.hidden = last === 0;
-    // Not `disabled`, which would drop the keyboard's focus on reaching the last page.
-    previous.ariaDisabled = page === 0;
-    next.ariaDisabled = page === last;
-  }
-
-  const table = element("table", {}, element("thead", {}, tableRow("th", finding.columns)), rows);
-  const node = element(
-    "div",
-    { className: "nbcuda-offenders", hidden: finding.rows.length === 0 },
-    element("div", { className: "nbcuda-heading" }, "offenders", select),
-    element("div", { className: "nbcuda-scroll" }, table),
-    element("div", { className: "nbcuda-pager" }, status, previous, next),
-  );
-  queueMicrotask(() => filter(null));
-  return { node, toggle: (bin) => filter(bin === chosen ? null : bin) };
-}
-
-function tally(finding, chosen, start, shown, listed) {
-  const bin = finding.bins[chosen];
-  if (bin && !bin.offending) return "no offenders in this bar";
-  const total = (bin ?? finding).count;
-  const kept = `the report lists the first ${number(finding.rows.length)} offenders`;
-  if (listed === 0) return `${number(total)} not listed: ${kept}`;
-  const range = `${shown > 1 ? `${start + 1}–` : ""}${start + shown} of ${number(listed)}`;
-  return listed < total ? `${range} listed, of ${number(total)} in all` : range;
-}
-
-function panels({ indexed, datasetRows, stack, origin }) {
-  const depth = stack.reduce((sum, run) => sum + run.lines.length, 0);
+/** One sentence, the line, and the likely cause with its fix. */
+function glance({ code, message, context, source, causes, lead }) {
+  const [before, marked, after] = source;
+  const [likely, ...others] = causes;
   return [
-    indexed && fact("indexed tensor", ...shape(indexed)),
-    datasetRows.length > 0 && fact("dataset rows", datasetRows.join(", ")),
-    origin.length > 0 && fold("where the value came from", origin.map(sourceLine)),
-    // A single frame is already in the summary.
-    depth > 1 && fold(`stack, ${depth} calls`, stack.flatMap(stackRun)),
-  ].filter(Boolean);
+    styled("div", "headline", styled("span", "badge", code), " ", prose(message)),
+    context && styled("div", "context muted", prose(context)),
+    source.length > 0 && styled("div", "source", before, styled("strong", "marked", marked), after),
+    likely &&
+      styled(
+        "div",
+        "cause",
+        ...advice("likely cause", likely),
+        others.length > 0 &&
+          fold(
+            counted(others.length, "other possible cause"),
+            others.map((cause) => styled("div", "line", ...advice("or else", cause))),
+          ),
+      ),
+    lead && styled("div", "lead", prose(lead)),
+  ];
 }
 
-function shape({ sizes, dim }) {
+function advice(name, { evidence, fix }) {
+  const line = (label, words) => element("div", {}, element("strong", {}, label), prose(words));
+  return [line(`${name}: `, evidence), line("fix: ", fix)];
+}
+
+function facts({ verdict, indexed, origin, stack }) {
+  const frames = stack.flatMap((run) => run.lines);
+  return [
+    ...origin.map(({ title, lines }) =>
+      styled("div", "origin", panelHeading(title), element("ol", {}, ...lines.map(originStep))),
+    ),
+    indexed && fact("indexed tensor", ...indexedShape(indexed)),
+    styled("div", "repeated", ...verdict.notes.map((note) => fact("note", prose(note)))),
+    // A lone frame's line is already in the verdict.
+    (frames.length > 1 || frames[0]?.tensors.length > 0) &&
+      fold(`stack and tensors, ${counted(frames.length, "call")}`, stack.flatMap(stackRun)),
+  ];
+}
+
+/** What the summary says of the run as a whole. */
+function ending({ failure, notes, warnings }) {
+  const remarks = (name, sentences) => sentences.map((each) => fact(name, prose(each)));
+  return styled(
+    "div",
+    "ending",
+    failure && styled("div", "facts", ...glance(failure), ...remarks("note", failure.notes)),
+    ...remarks("note", notes),
+    ...remarks("warning", warnings),
+  );
+}
+
+function indexedShape({ sizes, dim }) {
   const boxes = sizes.map((size, index) =>
     index === dim
-      ? element("strong", { className: "nbcuda-size nbcuda-marked" }, `${size} (dim ${dim})`)
-      : element("span", { className: "nbcuda-size" }, size),
+      ? styled("strong", "size marked", `${size} (dim ${dim})`)
+      : styled("span", "size", size),
   );
   const product = boxes.flatMap((box) => [" × ", box]).slice(1);
   return dim === null ? [...product, " indexed as if flat"] : product;
 }
 
-function stackRun({ folded, lines }) {
-  const nodes = lines.map(sourceLine);
-  const title = `${lines.length} library ${lines.length === 1 ? "call" : "calls"}`;
-  return folded ? [fold(title, nodes)] : nodes;
+function originStep({ place, source }) {
+  return element("li", {}, styled("div", "code", source), styled("div", "muted", prose(place)));
 }
 
-function sourceLine({ place, source }) {
-  const heading = element("div", { className: "nbcuda-muted" }, place);
-  return element("div", { className: "nbcuda-line" }, heading, element("code", {}, source));
+function stackRun({ folded, lines }) {
+  const nodes = lines.map(({ place, source, tensors }) =>
+    styled(
+      "div",
+      "line",
+      styled("div", "muted", place),
+      styled("div", "code", source),
+      styled("div", "tensors", ...tensors.map(prose)),
+    ),
+  );
+  return folded ? [fold(counted(lines.length, "library call"), nodes)] : nodes;
 }
 
 function fact(name, ...content) {
-  const label = element("span", { className: "nbcuda-muted" }, `${name}: `);
-  return element("div", { className: "nbcuda-fact" }, label, ...content);
-}
-
-function fold(title, content) {
-  return element("details", {}, element("summary", {}, title), ...content);
-}
-
-function pageButton(sign, ariaLabel, onclick) {
-  return element("button", { type: "button", ariaLabel, onclick }, sign);
-}
-
-function tableRow(tag, cells) {
-  return element("tr", {}, ...cells.map((cell) => element(tag, {}, String(cell))));
-}
-
-/** A sentence with code between backticks. */
-function prose(sentence) {
-  const parts = sentence.split(/`([^`]+)`/);
-  return element("span", {}, ...parts.map((part, i) => (i % 2 ? element("code", {}, part) : part)));
-}
-
-function number(count) {
-  return count.toLocaleString("en-US");
-}
-
-/** Strings among the children become text nodes, never markup. */
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+  const label = styled("span", name === "warning" ? "loud" : "muted", `${name}:`);
+  return styled("div", "fact", label, " ", ...content);
 }

@@ -1,0 +1,121 @@
+"""Cutting a report down until its outputs suit a notebook, whatever it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, NamedTuple, TypeVar
+
+from nbcuda.report import Finding, Histogram, Report, wording
+
+T = TypeVar("T")
+
+MOST_BYTES = 180_000
+"""For a report's two outputs. With a progress line and an error beside them, under 200 kB."""
+
+SHORTENED = "this copy is shortened; `nbcuda.last_report()` had the whole report when the cell ran"
+
+_OUTLINED_ROWS = 12
+
+
+class Allowance(NamedTuple):
+    """How much of a report to keep.
+
+    Attributes:
+        drawn: How many of the `findings` keep what their pictures need.
+        entries: The most frames, warnings, or other lines of one kind.
+    """
+
+    findings: int
+    drawn: int
+    offenders: int
+    entries: int
+    characters: int
+
+
+ALLOWANCES = (
+    Allowance(findings=20, drawn=20, offenders=100, entries=60, characters=2000),
+    Allowance(findings=20, drawn=20, offenders=24, entries=30, characters=1000),
+    Allowance(findings=20, drawn=5, offenders=12, entries=20, characters=500),
+    Allowance(findings=20, drawn=3, offenders=12, entries=20, characters=500),
+    Allowance(findings=20, drawn=1, offenders=12, entries=12, characters=400),
+    Allowance(findings=5, drawn=1, offenders=12, entries=8, characters=300),
+    Allowance(findings=1, drawn=1, offenders=6, entries=3, characters=120),
+)
+
+
+def shorten(report: Report, allowance: Allowance) -> Report:
+    """The report within an allowance. Counts and dataset rows stay, so its sentences are true."""
+    findings = report.findings[: allowance.findings]
+    kept = tuple(
+        dataclasses.replace(finding, offenders=finding.offenders[: allowance.offenders])
+        if number < allowance.drawn
+        else _outline(finding)
+        for number, finding in enumerate(findings)
+    )
+    short = _clip(dataclasses.replace(report, findings=kept), allowance)
+    lost = {
+        "finding": len(report.findings) - len(short.findings),
+        "warning": len(report.warnings) - len(short.warnings),
+    }
+    notes = [f"{wording.counted(n, f'more {noun}')} not shown" for noun, n in lost.items() if n]
+    return dataclasses.replace(short, notes=(*short.notes, *notes))
+
+
+def as_json(short: Report, whole: Report, allowance: Allowance) -> Any:
+    """`shorten`'s report with few dataset rows, and a note if anything is missing from it."""
+    limits = [5 * allowance.offenders] * allowance.drawn + [_OUTLINED_ROWS] * allowance.findings
+    findings = tuple(
+        dataclasses.replace(f, dataset_rows=f.dataset_rows[:rows], source_rows=f.source_rows[:rows])
+        for f, rows in zip(short.findings, limits, strict=False)
+    )
+    saved = dataclasses.replace(short, findings=findings)
+    if saved != whole:
+        saved = dataclasses.replace(saved, notes=(*saved.notes, SHORTENED))
+    return json.loads(saved.to_json())
+
+
+def saved_size(outputs: list[dict[str, Any]]) -> int:
+    """The bytes that outputs take in a notebook file, which indents them."""
+    return len(json.dumps({"cells": [{"outputs": outputs}]}, indent=1))
+
+
+def _outline(finding: Finding) -> Finding:
+    own = wording.own_frame(finding.frames)
+    return dataclasses.replace(
+        finding,
+        offenders=finding.offenders[:1],
+        histogram=Histogram(),
+        offender_map=None,
+        frames=(dataclasses.replace(own, tensors=()),) if own else (),
+        causes=finding.causes[:1],
+        origin=(),
+        history=(),
+    )
+
+
+def _clip(record: T, allowance: Allowance) -> T:
+    """A record with its strings, and its lists of lines, cut short at every depth."""
+    changes: dict[str, Any] = {}
+    for name, value in vars(record).items():
+        if name == "frames":
+            value = _around_own_frame(value, allowance.entries)
+        elif name in ("device_asserts", "notes", "ops", "origin", "tensors", "warnings"):
+            value = value[: allowance.entries]
+        changes[name] = value if name == "kept" else _clip_value(value, allowance)
+    return type(record)(**changes)
+
+
+def _clip_value(value: Any, allowance: Allowance) -> Any:
+    if isinstance(value, str) and len(value) > allowance.characters:
+        return value[: allowance.characters] + "…"
+    if isinstance(value, tuple) and value and not isinstance(value[0], int):
+        return tuple(_clip_value(item, allowance) for item in value)
+    return _clip(value, allowance) if dataclasses.is_dataclass(value) else value
+
+
+def _around_own_frame(frames: tuple[Any, ...], most: int) -> tuple[Any, ...]:
+    own = wording.own_frame(frames)
+    at = max((n for n, frame in enumerate(frames) if frame is own), default=0)
+    start = max(0, min(at - most // 2, len(frames) - most))
+    return frames[start : start + most]
