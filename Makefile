@@ -5,7 +5,7 @@ BIN := $(CURDIR)/$(VENV)/bin
 COLAB := build/colab
 QUICKSTART := examples/notebooks/quickstart.ipynb
 
-.PHONY: demo lab test test-colab lint bench test-gpu bench-gpu docs clean
+.PHONY: demo lab test test-colab lint bench test-gpu bench-gpu docs screenshot clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python tools/run_notebook.py $(QUICKSTART) build/quickstart.html
@@ -31,6 +31,9 @@ bench: $(VENV)/.test
 
 docs: $(VENV)/.demo
 	$(BIN)/python tools/update_docs.py
+
+screenshot: $(VENV)/.test
+	PYTHONPATH=tests $(BIN)/python tools/screenshot.py $(QUICKSTART) docs/images/report.png
 
 # GPU machines often have their own torch and no network. Unless .venv is already set up, these
 # two use $(PYTHON) as it is if it has torch, and install nothing.
