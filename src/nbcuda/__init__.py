@@ -7,21 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbcuda.checking import Violation, guard
+    from nbcuda.diagnosis import explain
     from nbcuda.magics import load_ipython_extension as load_ipython_extension
     from nbcuda.magics import unload_ipython_extension as unload_ipython_extension
     from nbcuda.report import Report, last_report
     from nbcuda.rules import in_dimension, in_range, rule
+    from nbcuda.views.inspector import inspect
 
 __version__ = "0.1.0"
-__all__ = ["Report", "Violation", "guard", "in_dimension", "in_range", "last_report", "rule"]
+__all__ = [
+    "Report",
+    "Violation",
+    "explain",
+    "guard",
+    "in_dimension",
+    "in_range",
+    "inspect",
+    "last_report",
+    "rule",
+]
 
 # Loaded on first use, so that importing nbcuda imports neither torch nor IPython.
 _HOMES = {
     "Report": "report",
     "Violation": "checking",
+    "explain": "diagnosis",
     "guard": "checking",
     "in_dimension": "rules",
     "in_range": "rules",
+    "inspect": "views.inspector",
     "last_report": "report",
     "load_ipython_extension": "magics",
     "unload_ipython_extension": "magics",

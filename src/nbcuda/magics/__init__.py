@@ -5,9 +5,14 @@ from __future__ import annotations
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbcuda.magics.cudacheck import CudaCheck
+from nbcuda.magics.cudaguard import CudaGuard
+from nbcuda.magics.inspect import CudaInspect
 
 # Each has `start` and `stop`, for whatever it does outside its magics.
-_CLASSES = (CudaCheck,)
+_CLASSES = (
+    CudaCheck,
+    CudaGuard,
+)
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -1,0 +1,46 @@
+"""The ipywidgets view of an inspection."""
+
+from __future__ import annotations
+
+import re
+from importlib import resources
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbcuda.views import assets
+from nbcuda.views.inspector.scene import Scene
+
+
+def _own(name: str) -> str:
+    """A static file without its imports: a widget has no URL to import from."""
+    source = (resources.files("nbcuda.views.inspector") / "static" / name).read_text("utf-8")
+    return re.sub(r"^import .*;$", "", source, flags=re.MULTILINE)
+
+
+class InspectorWidget(anywidget.AnyWidget):
+    """Draws a `Scene`, and passes the controls' requests to it.
+
+    It draws without plotly, whose script a widget has to ask a kernel for: the kernel of a checked
+    cell is gone before it could answer.
+    """
+
+    _esm = "\n".join([assets.module("dom.js"), *map(_own, ["bars.js", "heat.js", "inspector.js"])])
+    _css = assets.read("report.css") + _own("inspector.css")
+
+    view = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, scene: Scene, *, key: str, troubled: bool, live: bool) -> None:
+        self._scene = scene
+        self._constants = {"key": key, "troubled": troubled, "live": live}
+        super().__init__(view={**scene.act({}), **self._constants, "turn": 0})
+        self.on_msg(self._answer)
+
+    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        try:
+            view = self._scene.act(request)
+        except Exception as error:  # raised here, it would reach only the browser's log
+            view = {**self.view, "message": str(error)}
+        # The count makes every answer a change, so that the browser knows that it has come.
+        self.view = {**view, **self._constants, "turn": self.view["turn"] + 1}
