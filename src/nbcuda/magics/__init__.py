@@ -9,10 +9,7 @@ from nbcuda.magics.cudaguard import CudaGuard
 from nbcuda.magics.inspect import CudaInspect
 
 # Each has `start` and `stop`, for whatever it does outside its magics.
-_CLASSES = (
-    CudaCheck,
-    CudaGuard,
-)
+_CLASSES = (CudaCheck, CudaGuard, CudaInspect)
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
