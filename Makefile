@@ -24,9 +24,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.test
+bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/guard_overhead.py
 	$(BIN)/python benchmarks/large_finding.py
+	$(BIN)/python benchmarks/inspector.py
 	$(BIN)/python benchmarks/check_speed.py
 
 docs: $(VENV)/.demo
@@ -59,7 +60,7 @@ $(VENV)/.pip:
 	touch $@
 
 # One stamp for each dependency group in pyproject.toml.
-$(VENV)/.demo $(VENV)/.lab $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
+$(VENV)/.demo $(VENV)/.lab $(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(BIN)/python -m pip install --quiet --group $* --editable .
 	touch $@
 

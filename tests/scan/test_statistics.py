@@ -19,7 +19,7 @@ from nbcuda.scan.statistics import exact_text, measure, source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"]
+DTYPES = ["bool", *(f"{kind}{width}" for kind in "iu" for width in (1, 2, 4, 8)), "f2", "f4", "f8"]
 ARRAYS = arrays.arrays(
     st.sampled_from(DTYPES), arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5)
 )

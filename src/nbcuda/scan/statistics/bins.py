@@ -14,7 +14,7 @@ from nbcuda.scan.statistics.numbers import Numbers
 
 
 class Grid:
-    """At most `most` bins over a span that is not empty, equally wide but for the two at its ends."""
+    """At most `most` bins over a non-empty span, equally wide but for the two at its ends."""
 
     def __init__(self, numbers: Numbers, span: Span, most: int) -> None:
         self._numbers, self._span = numbers, span

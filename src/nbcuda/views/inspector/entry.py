@@ -53,8 +53,6 @@ class Entry:
     def __init__(
         self, name: str, original: Any, tensor: torch.Tensor, size: int | None, note: str = ""
     ) -> None:
-        if size is not None and tensor.is_complex():
-            raise TypeError("complex numbers have no valid range; drop `size`, or pass `.abs()`")
         self.name, self.size, self._note = name, size, note
         self.version = statistics.version_of(tensor)
         self.statistics: Statistics | None = None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-MOST_ENTRIES = 64
+MOST_ENTRIES = 32
 _DEEPEST = 4
 _TAKES = "pass a tensor, a NumPy array, a Series, a list of numbers, or a dict or list of those"
 

@@ -126,9 +126,11 @@ class Inspection:
 
 
 def _entry(name: str, value: Any, tensor: torch.Tensor, size: int | None, note: str) -> Entry:
+    if size is not None and tensor.is_complex():
+        raise TypeError("complex numbers have no valid range; drop `size`, or pass `.abs()`")
     try:
         return Entry(name, value, tensor, size, note)
-    except NotImplementedError as error:
+    except (NotImplementedError, TypeError) as error:  # as for the dtypes that pack bits
         raise TypeError(
             f"torch cannot compute with {tensor.dtype} in this layout on {tensor.device}; "
             "convert it with `.to`, or look at its bytes with `.view(torch.uint8)`"

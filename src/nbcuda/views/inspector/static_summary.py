@@ -19,7 +19,7 @@ _CARD = (
     "max-width:1040px;box-sizing:border-box;margin-bottom:0;padding:10px 14px;font-size:13px;"
     f"line-height:1.5;text-align:left;overflow-wrap:anywhere;background-color:{tint(GREY, 0.06)}"
 )
-_CODE = f"{_MONOSPACE};font-size:92%;padding:1px 4px;border-radius:3px"
+_CODE = f"{_MONOSPACE};font-size:92%;padding:1px 4px;border-radius:3px;display:inline-block"
 _BADGE = "font-size:12px;padding:1px 7px;border-radius:9px"
 _BARS = (
     f"{_MONOSPACE};font-size:12px;color:inherit;margin:6px 0 0;padding:0;border:0;line-height:1.4;"
@@ -54,7 +54,11 @@ def as_html(entries: Sequence[Entry], notes: Sequence[str], key: str) -> str:
 def _section(entry: Entry, number: int) -> str:
     name = _tag("strong", _escape(entry.name), f"{_MONOSPACE};font-size:14px;margin-right:6px")
     facts = (
-        _tag("span", f"{_muted(label)} {_tag('strong', value)}", "margin-right:14px")
+        _tag(
+            "span",
+            f"{_muted(label)} {_tag('strong', value)}",
+            "margin-right:14px;white-space:nowrap",
+        )
         for label, value in entry.facts()
     )
     parts = [_tag("div", f"{name} {_muted(_escape(entry.identity))}"), _tag("div", " ".join(facts))]

@@ -1,20 +1,21 @@
 // The inspector's histogram. Each bin gets a slot, so that one huge value squeezes nothing.
 import { element, panelHeading, styled } from "../../static/dom.js";
 
-const LINEAR_RATIO = 200; // beyond it, the shortest bar would be invisible
+const LINEAR_RATIO = 100; // beyond it, half of the bars would be invisible
 const MOST_LABELLED = 4;
 
 export function histogramPanel({ bars, size, range }) {
-  const sizes = bars.map((bar) => bar.size).filter(Boolean);
-  const tallest = Math.max(...sizes);
-  const logarithmic = tallest > LINEAR_RATIO * Math.min(...sizes);
+  const sizes = bars.map((bar) => bar.size).filter(Boolean).sort((a, b) => b - a);
+  const [tallest, median] = [sizes[0], sizes[sizes.length >> 1]];
+  const logarithmic = tallest > LINEAR_RATIO * median;
   const scale = logarithmic ? (count) => Math.log1p(count) : (count) => count;
   const readout = styled("div", "reading muted", "point at a bar for its exact count");
   const labelled = bars.filter((bar) => !bar.valid).length <= MOST_LABELLED;
 
   const slots = bars.map((bar) => {
     const fill = styled("span", bar.valid ? "fill" : "fill hatched");
-    fill.style.height = bar.size ? `max(2px, ${(100 * scale(bar.size)) / scale(tallest)}%)` : 0;
+    const percent = (100 * scale(bar.size)) / scale(tallest);
+    fill.style.height = bar.size ? `max(${bar.valid ? 2 : 8}px, ${percent}%)` : 0;
     if (!bar.valid && labelled) fill.append(styled("span", "tally", bar.count));
     const slot = styled("span", "slot", fill);
     const verdict = bar.valid || !range ? "" : ", out of range";

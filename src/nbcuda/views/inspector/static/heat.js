@@ -33,11 +33,11 @@ export function heatMap(map, name, kind, zoomAt) {
   });
 
   function read(position, cell) {
-    const remark = { [MARKED]: "flagged", [IN_BLOCK]: `this block holds ${kind}` }[cell?.[1]];
-    const flagged = cell?.[1] === MARKED && /nan|inf/.test(cell[0]) ? "not finite" : "out of range";
+    const fault = /nan|inf/.test(cell?.[0]) ? "not finite" : "out of range";
+    const remark = { [MARKED]: fault, [IN_BLOCK]: `its block holds ${kind}` }[cell?.[1]];
     const place = element("code", {}, `${name}[${position.join(", ")}]`);
     const value = cell ? [" = ", element("strong", {}, cell[0])] : [" is past the end of its row"];
-    const note = remark && styled("span", "muted", ` · ${cell[1] === MARKED ? flagged : remark}`);
+    const note = remark && styled("span", "muted", ` · ${remark}`);
     readout.replaceChildren(element("span", {}, place, ...value, note));
   }
 
@@ -78,8 +78,13 @@ export function heatMap(map, name, kind, zoomAt) {
     grid,
   );
   const footer = styled("div", "footer", readout, colours.legend);
-  const node = element("div", {}, styled("div", "scroll", frame), footer);
-  return { node, cursor: () => held[0] };
+  const scroller = styled("div", "scroll", frame);
+  // In a narrow window the cursor may be out of sight.
+  requestAnimationFrame(() => {
+    const [cell, visible] = [nodes[current], scroller].map((node) => node.getBoundingClientRect());
+    scroller.scrollLeft += Math.max(cell.right + 3 - visible.right, 0);
+  });
+  return { node: element("div", {}, scroller, footer), cursor: () => held[0] };
 }
 
 function members([start, stop, step]) {
