@@ -158,6 +158,11 @@ def test_an_error_does_not_repeat_its_traceback(shown):
         assert "boom" not in form
 
 
+def test_an_error_from_a_log_is_shown_in_full(shown):
+    (output,) = shown(reports.stopped("error", "ValueError", "boom", source="log"))
+    assert all("boom" in form for form in output["data"].values())
+
+
 def test_a_terminal_gets_the_verdict_and_a_histogram(shown, shell):
     del shell.kernel
     (output,) = shown(reports.violation())

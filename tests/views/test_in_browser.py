@@ -101,6 +101,16 @@ def test_markup_stays_text_in_jupyterlab(lab):
     assert_markup_is_text(lab.run("markup.ipynb", SHOW.format("marked_up()")))
 
 
+def test_the_summary_returns_when_its_widget_is_closed(lab):
+    cells = lab.run("closed.ipynb", SHOW.format("violation()"), "")
+    expect(cells.first.locator(".nbcuda-whole")).to_be_visible()
+    limit = "from nbcuda.views import lifetime\nlifetime.MOST_OPEN = 1\nreports.violation()"
+    cells.last.locator(".cm-content").fill(limit)
+    lab.command("notebook:run-cell")
+    expect(cells.first.locator(".nbcuda-bars")).to_be_visible()
+    expect(cells.first.locator(".nbcuda-explorer")).to_have_count(0)
+
+
 def test_markup_stays_text_on_the_page(opened):
     assert_markup_is_text(opened(reports.marked_up()))
 

@@ -18,6 +18,7 @@ from nbcuda.views.palette import AMBER, BLUE, GREY, RED, ROLE_COLOURS, tint
 from nbcuda.views.verdict import Advice, Verdict
 
 _MOST_BARS_IN_A_RUN = 8
+_MOST_IN_FULL = 3
 _STOPPED = ("timeout", "interrupted")
 _MONOSPACE = "font-family:Menlo,Consolas,'DejaVu Sans Mono',monospace"
 _CARD = "max-width:1040px;box-sizing:border-box;padding:10px 14px;line-height:1.5;text-align:left"
@@ -67,7 +68,9 @@ def caption(finding: Finding) -> str:
 
 
 def _only_raised(report: Report) -> bool:
-    return report.status == "error" and not report.findings and not report.device_asserts
+    """Whether a traceback has said it all. An explained log has none above it."""
+    alone = not report.findings and not report.device_asserts
+    return report.status == "error" and report.source == "run" and alone
 
 
 def _before_the_error(report: Report) -> str:
@@ -77,10 +80,10 @@ def _before_the_error(report: Report) -> str:
 
 
 def _sections(report: Report) -> Iterator[str]:
-    """The first finding in full, the others at a glance, and whatever else ended the run."""
+    """The first findings in full, the others at a glance, and whatever else ended the run."""
     for number, finding in enumerate(report.findings):
         said = verdict.of_finding(finding)
-        if number == 0:
+        if number < _MOST_IN_FULL:
             yield _glance(said) + _histogram(finding) + _details(said) + _origin(finding)
         else:
             yield _glance(said)

@@ -31,7 +31,7 @@ export function offenderMap(map) {
   const properties = { className: "nbcuda-grid", role: "group", tabIndex: 0, ariaLabel, onkeydown };
   const grid = element("div", properties, ...nodes);
   grid.dataset.lmSuppressShortcuts = "true";
-  grid.style.gridTemplateColumns = `repeat(${width}, 1fr)`;
+  grid.style.gridTemplateColumns = `repeat(${width}, minmax(0, 40px))`;
   grid.style.height = `${Math.min(20 + height * 20, 112)}px`;
   point(0);
   const shape = `shape [${map.shape.join(", ")}]`;
