@@ -9,6 +9,7 @@ import nbcuda
 
 ROOT = Path(nbcuda.__file__).parent
 LAYERS = [
+    "cli",
     "magics",
     "views",
     "kernel",

@@ -28,6 +28,26 @@ def test_one_run_lists_every_bad_row(device):
     assert labels[3] == 77
 
 
+def test_each_dataset_has_its_own_rows():
+    source = """
+        for labels in ([0, 9, 0, 9], [9, 0, 0, 0]):
+            for y in DataLoader(labels, batch_size=2):
+                F.one_hot(y, 2)
+    """
+    report = report_of(source, keep_going=True)
+    assert [finding.dataset_rows for finding in report.findings] == [(1, 3), (0,)]
+
+
+def test_an_incomplete_list_of_rows_says_so():
+    source = """
+        for step, y in enumerate(DataLoader([0, 9, 0, 8], batch_size=2)):
+            F.one_hot(y * (step + 1), 2)
+    """
+    report = report_of(source, keep_going=True)
+    assert report.findings[0].dataset_rows == (1,)
+    assert "could not be traced" in report.warnings[1]
+
+
 def test_identical_batches_are_told_apart():
     source = """
         for y in DataLoader(torch.tensor([9, 1, 9, 9, 0]), batch_size=1):

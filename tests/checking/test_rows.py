@@ -127,6 +127,34 @@ def test_none_rather_than_a_guess(loader, use):
     assert finding_for(loader, use).dataset_rows == ()
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "for y in DataLoader(torch.arange(4), 4): F.one_hot(torch.tensor([1, 3, 0, 2])[y], 3)",
+        "for y in DataLoader(torch.arange(64) + 100, 12): F.one_hot(torch.arange(12), 6)",
+        "for y in DataLoader(torch.arange(8), 8): pass\nF.one_hot(torch.tensor([0, 7, 1]), 7)",
+    ],
+)
+def test_a_coincidence_is_no_match(source):
+    assert only_finding(source).dataset_rows == ()
+
+
+@pytest.mark.parametrize("copy", [False, True])
+def test_equal_batches_fetched_far_ahead(copy):
+    source = f"""
+        labels = torch.zeros(100, dtype=torch.long).index_fill(0, torch.tensor([3, 90]), 7)
+        for y in list(DataLoader(labels)):
+            F.one_hot(y.to(copy={copy}), 5)
+    """
+    assert only_finding(source).dataset_rows == (3,)
+    assert only_finding(source, keep_going=True).dataset_rows == (3, 90)
+
+
+def test_micro_batches():
+    use = "[table(part.clone()) for part in y.split(2)]"
+    assert finding_for(DataLoader(tokens(), 8, shuffle=True), use).dataset_rows == (41,)
+
+
 def test_two_loaders_at_once():
     loaders = DataLoader(tokens(), 8), DataLoader(TensorDataset(tokens(42)), 8)
     finding = finding_for(loaders, "table(y[0])", "for _, y in zip(*loader):")

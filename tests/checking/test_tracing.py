@@ -64,6 +64,28 @@ def test_a_nan_that_went_elsewhere_is_not_blamed():
     assert steps(source, "nan") == [("aten.log", 3)]
 
 
+@pytest.mark.parametrize(
+    "index",
+    [
+        "torch.tensor([[1, torch.nan], [9, 2]])[:, 0].long()",
+        "torch.ones(4, 4).fill_diagonal_(torch.inf).argmin(1) + 3",
+    ],
+)
+def test_an_index_is_not_blamed_on_what_did_not_reach_it(index):
+    assert steps(f"torch.ones(3)[{index}]", "nan") == []
+
+
+def test_the_layer_that_has_too_few_outputs():
+    source = """
+        head = nn.Linear(8, 3)
+        labels = torch.zeros(2, dtype=torch.long)
+        labels[1] = 3
+        F.cross_entropy(head(torch.ones(2, 8)), labels)
+    """
+    assert steps(source, "size") == [("aten.empty", 2)]
+    assert steps(source, "values")[-1] == ("aten.copy_", 4)
+
+
 def test_a_nan_that_was_there_before():
     source = "torch.bernoulli(data.sigmoid())"
     finding = only_finding(source, fresh_namespace(data=torch.tensor([torch.nan])), trace=True)

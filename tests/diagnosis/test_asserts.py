@@ -2,7 +2,7 @@ import pytest
 from support.behaviour import ASSERTS, by_id
 
 from nbcuda import diagnosis
-from nbcuda.report import DeviceAssert, Failure, Report
+from nbcuda.report import Failure, Report
 
 CRASHED = Report(status="crashed", error=Failure(type="SIGABRT", message="the worker died"))
 
@@ -15,15 +15,9 @@ def test_repeats_fold_and_outrank_a_crash():
     lines = ["epoch 1\n", *(line("t >= 0 && t < n_classes", n) for n in range(300))]
     report = diagnosis.with_stderr(CRASHED, lines)
     assert report.status == "device_error"
-    assert report.device_asserts == (
-        DeviceAssert(
-            ops=("aten.nll_loss", "aten.cross_entropy"),
-            kernel="kernel",
-            condition="t >= 0 && t < n_classes",
-            location="Loss.cu:250",
-            lines=300,
-        ),
-    )
+    (entry,) = report.device_asserts
+    assert (entry.location, entry.kernel, entry.lines) == ("Loss.cu:250", "kernel", 300)
+    assert entry.ops == ("aten.nll_loss", "aten.cross_entropy")
 
 
 @pytest.mark.parametrize("example", ASSERTS, ids=by_id)

@@ -33,6 +33,22 @@ def test_a_fix_uses_the_users_names_and_numbers():
     assert finding.causes[0].fix == "create `words` with `num_embeddings=31, padding_idx=30`"
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes", "id"),
+    [
+        ("torch.tensor([1, -1, 1, -1])", 2, "labels_not_contiguous"),
+        ("torch.eye(4).long()[None] * 255", 2, "mask_pixel_values"),
+    ],
+)
+def test_following_the_fix_works_and_keeps_every_class(labels, classes, id):
+    loss = f"F.cross_entropy(torch.zeros(len(y), {classes}, *y.shape[1:]), y)"
+    namespace = fresh_namespace()
+    best = only_finding(f"y = {labels}\n{loss}", namespace).causes[0]
+    assert best.id == id
+    assert report_of(f"y = {best.fix.split('`')[-2]}\n{loss}", namespace).status == "ok"
+    assert namespace["y"].unique().tolist() == [0, 1]
+
+
 def test_names_are_no_evidence():
     template = "{0} = torch.tensor([1, 2, 3, 3, 2])\nF.cross_entropy(torch.zeros(5, 3), {0})"
     rankings = {
@@ -61,6 +77,9 @@ def test_an_overlong_input_to_bert_gets_a_hint():
         (note,) = caught.value.__notes__
         assert "the input has 40 positions, and `max_position_embeddings` allows 32" in note
         assert nbcuda.last_report().error.causes[0].id == "sequence_too_long"
+    with pytest.raises(RuntimeError, match="size"), nbcuda.guard():
+        bert(ids[:, :32], token_type_ids=ids * 0)
+    assert not nbcuda.last_report().error.causes
 
 
 def test_only_a_sliced_table_gets_that_hint():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nbcuda.checking import internals
 from nbcuda.checking.batches import Batch, tensors_in
+from nbcuda.checking.matching import equal
 
 _REFETCH_SECONDS = 3
 
@@ -32,11 +33,6 @@ def rows_at(slots: list[int], batch: Batch, path: str, layout: Tensor) -> dict[i
             return None
         found[slot] = batch.rows[slot] if batch.rows[slot] in rows else rows[0]
     return found
-
-
-def equal(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape hold the same values, NaN included."""
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def _is_padded(slot: Tensor, sample: Tensor) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nbcuda.checking import frames, internals
-from nbcuda.checking.collation import equal
+from nbcuda.checking.matching import equal
 from nbcuda.report import Offender
 from nbcuda.scan import Bounds
 

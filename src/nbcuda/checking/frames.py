@@ -84,6 +84,14 @@ def frames_of(trace: TracebackType | None) -> tuple[Frame, ...]:
     return tuple(_describe(entry.tb_frame, entry.tb_lineno, entry) for entry in _shortened(entries))
 
 
+def hide_ours(trace: TracebackType | None) -> None:
+    """Unlink our frames from a traceback, so that a debugger opens in the code that called."""
+    while trace is not None:
+        while trace.tb_next and package_of(trace.tb_next.tb_frame) == "nbcuda":
+            trace.tb_next = trace.tb_next.tb_next
+        trace = trace.tb_next
+
+
 def scripted_frames(message: str) -> tuple[Frame, ...]:
     """The frames that TorchScript lists in the message of an error, outermost first."""
     original = re.split(r"Traceback of TorchScript(?:, original code)? \(most", message)[-1]

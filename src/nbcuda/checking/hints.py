@@ -31,11 +31,20 @@ def causes_of(error: BaseException) -> tuple[Cause, ...]:
     inside = [frame for frame in stack if any(frame.f_locals.get("self") is m for m in running)]
     tensors = [v for frame in inside for v in frame.f_locals.values() if isinstance(v, Tensor)]
     # A length is among an input's first two sizes, and a width comes last.
-    if not any(length in t.shape[: max(2, t.dim() - 1)] for t in tensors if not t.is_nested):
+    lengths = [t.shape[: max(2, t.dim() - 1)] for t in tensors if not t.is_nested]
+    given = _given(inside[0]) if inside else []
+    # An argument with the limit's length means that two arguments disagree.
+    if not any(length in each for each in lengths) or any(t.shape[1:2] == (limit,) for t in given):
         return ()
     table = diagnosis.position_setting(survey.config_of(running), limit)
     table = table or _sliced_table(inside[-1], running[-1], limit, stack)
     return (diagnosis.input_too_long(length, limit, table),) if table else ()
+
+
+def _given(call: FrameType) -> list[Tensor]:
+    """The tensors that a module was called with."""
+    args, kwargs = call.f_locals.get("args", ()), call.f_locals.get("kwargs", {})
+    return [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
 
 
 def _sliced_table(

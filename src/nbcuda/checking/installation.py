@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from nbcuda._imports import when_imported
 from nbcuda.checking import internals
-from nbcuda.checking.imports import when_imported
 from nbcuda.checking.interception import Interception
 
 if TYPE_CHECKING:

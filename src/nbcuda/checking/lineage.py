@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from nbcuda.checking import frames
@@ -39,6 +39,7 @@ class Step(NamedTuple):
 
 
 Chain = tuple[Step, ...]
+Sizes = dict[int, Step]  # for each size in a tensor's shape, the step that first had it
 
 
 @dataclass(slots=True)
@@ -49,11 +50,13 @@ class Contents:
         made: The lines that computed its values.
         flaws: Which of NaN and the infinities it holds, or was computed from if it holds integers.
         spoiled: The steps from the first of those to here.
+        sizes: Of the tensor that it was made for.
     """
 
     made: Chain = ()
     flaws: int = 0
     spoiled: Chain = ()
+    sizes: Sizes = field(default_factory=dict)
 
 
 class ForwardCalls:
@@ -79,7 +82,9 @@ class ForwardCalls:
 def extended(chain: Chain, step: Step) -> Chain:
     """The chain with a step, unless it already ends on that line. A loop's lines appear once."""
     if chain and chain[-1].place == step.place and not step.note:
-        return chain
+        # In `x[0] = 9`, the assignment says more than the constant that it starts with.
+        is_constant = chain[-1].op == "torch.tensor" and step.op.endswith("_")
+        return (*chain[:-1], chain[-1]._replace(op=step.op)) if is_constant else chain
     kept = (*(each for each in chain if each.place != step.place or each.note), step)
     return _shortened(kept)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -34,15 +34,24 @@ class Guard:
     Args:
         trace: Record the lineage of this thread's tensors.
         keep_going: Put valid values in the place of bad ones where that is possible, and go on.
+        on_violation: Sees each violation just before it is raised.
     """
 
-    def __init__(self, *, trace: bool = False, keep_going: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        trace: bool = False,
+        keep_going: bool = False,
+        on_violation: Callable[[Violation], None] | None = None,
+    ) -> None:
         self.calls_checked = 0
         self.history = History()
         self.recent = RecentBatches()
         self._tracer = Tracer() if trace else None
         self._keep_going = keep_going
+        self._on_violation = on_violation
         self._passed: dict[Hashable, Finding] = {}  # by call site, when the run keeps going
+        self._datasets: dict[Hashable, list[Any]] = {}
         self.checked_gpus: set[torch.device] = set()
         self._warnings: dict[str, None] = {}
         self._raised: dict[tuple[Any, ...], Finding] = {}  # the latest at each call site
@@ -56,7 +65,8 @@ class Guard:
             cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._tracer:
                 cleanup.enter_context(self._tracer)
-            cleanup.callback(self.recent.batches.clear)
+            cleanup.callback(self.recent.clear)
+            cleanup.callback(self._datasets.clear)
             self._cleanup = cleanup.pop_all()
 
     def stop(self) -> None:
@@ -72,16 +82,24 @@ class Guard:
         with internals.unobserved():
             valid = grouping.substitute(fault) if self._keep_going else None
             if valid is None:
-                finding = self._investigate(fault, training)
+                finding = self._explained(self._measure(fault)[0], fault, training)
             else:
                 self._pass(fault, training)
                 return valid
         # Recorded as well as raised: TorchScript keeps only the text of an exception.
         self._record(finding)
-        raise Violation(self._report("violation", (finding,)))
+        violation = Violation(self._report("violation", (finding,)))
+        if self._on_violation:
+            self._on_violation(violation)
+        try:
+            raise violation
+        finally:
+            del violation  # or its traceback would hold it, and the user's tensors, in a cycle
 
     def annotate(self, error: BaseException) -> None:
-        """Add a hint to the traceback of an ordinary error, if its cause is one that we know."""
+        """Take our frames out of a violation's traceback, and add any hint to another error's."""
+        if isinstance(error, Violation):
+            frames.hide_ours(error.__traceback__)
         notes = getattr(error, "__notes__", [])
         for line in wording.cause_lines(self._causes_of(error)):
             if (note := f"nbcuda: {line}") not in notes:
@@ -133,10 +151,10 @@ class Guard:
             return hints.causes_of(error)
         return ()
 
-    def _investigate(self, fault: Fault, training: bool) -> Finding:
+    def _explained(self, finding: Finding, fault: Fault, training: bool) -> Finding:
         requirement, site = fault.requirement, self.history.site(fault.site)
         finding = dataclasses.replace(
-            self._measure(fault),
+            finding,
             call=site.calls + 1,
             history=site.periods(requirement.values.dtype),
             previous_size=site.last_size,
@@ -147,29 +165,37 @@ class Guard:
             self.warn(_VMAP_WARNING)
         return finding
 
-    def _measure(self, fault: Fault) -> Finding:
+    def _measure(self, fault: Fault) -> tuple[Finding, Any]:
+        """The finding as far as its values go, and the dataset that its rows are in."""
         finding, requirement = findings.measure(fault), fault.requirement
-        if self.recent.batches and not finding.quantity:
+        if not finding.quantity and (batches := self.recent.all()):
             with findings.best_effort("dataset_rows", self.warn):
-                batches = list(self.recent.batches)
-                return rows.with_rows(
-                    finding, requirement.values, requirement.bounds, batches, fault.site
-                )
-        return finding
+                values, bounds = requirement.values, requirement.bounds
+                return rows.with_rows(finding, values, bounds, batches, fault.site)
+        return finding, None
 
     def _pass(self, fault: Fault, training: bool) -> None:
         """Note a fault that the run goes past."""
         self.warn(_TAINT_WARNING)
         if self._passed and internals.in_backward():
             return  # autograd saved the bad values, and they have been reported
-        if fault.site in self._passed:
-            self._passed[fault.site] = grouping.merge(
-                self._passed[fault.site], self._measure(fault)
-            )
+        finding, dataset = self._measure(fault)
+        key = self._group(fault.site, dataset)
+        if first := self._passed.get(key):
+            if bool(first.dataset_rows) != bool(finding.dataset_rows):
+                self.warn(f"some bad values{_where(first)} could not be traced to a dataset row")
+            self._passed[key] = grouping.merge(first, finding)
         elif len(self._passed) < _MAX_SITES:
-            self._passed[fault.site] = self._investigate(fault, training)
+            self._passed[key] = self._explained(finding, fault, training)
         else:
             self.warn(f"only the first {_MAX_SITES} call sites with bad values are listed")
+
+    def _group(self, site: Hashable, dataset: Any) -> Hashable:
+        """One finding for each call site, unless it has rows in several datasets."""
+        known = self._datasets.setdefault(site, [])
+        if dataset is not None and not any(dataset is each for each in known):
+            known.append(dataset)
+        return site, next((i for i, each in enumerate(known) if each is dataset), 0)
 
     def _record(self, finding: Finding) -> None:
         frame = wording.own_frame(finding.frames)
@@ -215,10 +241,13 @@ def _among(recorded: Finding, found: tuple[Finding, ...]) -> bool:
     return any(each.op == recorded.op and each.frames[:depth] == recorded.frames for each in found)
 
 
-def _swallowed(finding: Finding) -> str:
+def _where(finding: Finding) -> str:
     frame = wording.own_frame(finding.frames)
-    where = f" at {wording.place(frame.file, frame.line)}" if frame else ""
+    return f" at {wording.place(frame.file, frame.line)}" if frame else ""
+
+
+def _swallowed(finding: Finding) -> str:
     return (
-        f"the code caught an error{where} and went on: {finding.message}; "
+        f"the code caught an error{_where(finding)} and went on: {finding.message}; "
         "on a GPU it can't be caught, and may end the CUDA context"
     )

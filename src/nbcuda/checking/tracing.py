@@ -23,14 +23,13 @@ from nbcuda.checking.lineage import (
     POSITIVE_INFINITY,
     Contents,
     ForwardCalls,
+    Sizes,
     Step,
 )
 from nbcuda.report import OriginStep
 
 _MEASURABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _UNTRACED = Contents()
-
-Sizes = dict[int, Step]  # for each size in a tensor's shape, the step that first had it
 
 
 class Tracer(internals.Mode):
@@ -68,23 +67,17 @@ class Tracer(internals.Mode):
         self._order += 1
         step = Step(self._order, operator.label, _place(sys._getframe(1)))
         self._forward.note(internals.latest_node(), step)
-        written = _tensors(
-            [args[i] if i < len(args) else kwargs.get(n) for i, n in operator.written]
-        )
-        for index, output in enumerate(written):
-            # Each tensor of a foreach operator depends only on its own counterparts.
-            own = (
-                _tensors([a[index] if type(a) is list else a for a in args])
-                if "_foreach" in step.op
-                else inputs
-            )
-            self._note_values(output, own, step, overwrites=True)
-        for output in (
-            () if written else _tensors(result if type(result) in (tuple, list) else [result])
-        ):
-            self._note_sizes(output, inputs, step)
+        if operator.written:
+            given = [args[i] if i < len(args) else kwargs.get(n) for i, n in operator.written]
+            for index, output in enumerate(_tensors(given)):
+                if "_foreach" in step.op:  # each tensor depends only on its own counterparts
+                    inputs = _tensors(_counterparts(args, index))
+                self._note_values(output, inputs, step, self._of(output))
+            return result
+        for output in _tensors([result]):
+            sizes = self._note_sizes(output, inputs, step)
             if not operator.is_view:
-                self._note_values(output, inputs, step, overwrites=False)
+                self._note_values(output, inputs, step, Contents(sizes=sizes))
         return result
 
     def _of(self, tensor: Tensor) -> Contents:
@@ -92,10 +85,10 @@ class Tracer(internals.Mode):
 
     def _sizes_of(self, tensor: Tensor) -> Sizes:
         entry = self._sizes.get(id(tensor))
-        return entry[1] if entry else {}
+        return entry[1] if entry else self._of(tensor).sizes  # a Parameter is a new object
 
-    def _note_sizes(self, output: Tensor, inputs: Sequence[Tensor], step: Step) -> None:
-        shape, sizes = output.shape, None
+    def _note_sizes(self, output: Tensor, inputs: Sequence[Tensor], step: Step) -> Sizes:
+        shape = output.shape
         if inputs and (inputs[0].shape == shape or inputs[0].numel() == output.numel() > 0):
             sizes = self._sizes_of(inputs[0])  # reshaping makes nothing smaller
         else:
@@ -110,9 +103,10 @@ class Tracer(internals.Mode):
         if sizes:
             key, table = id(output), self._sizes
             table[key] = weakref.ref(output, lambda _: table.pop(key, None)), sizes
+        return sizes
 
     def _note_values(
-        self, output: Tensor, inputs: Sequence[Tensor], step: Step, *, overwrites: bool
+        self, output: Tensor, inputs: Sequence[Tensor], step: Step, before: Contents
     ) -> None:
         sources = [self._of(each) for each in inputs]
         is_float = output.is_floating_point()
@@ -122,20 +116,26 @@ class Tracer(internals.Mode):
             made = max((s.made for s in sources if s.made), key=_latest, default=())
         else:
             made = lineage.merged(each.made for each in sources)
-        contents = Contents(lineage.extended(made, step))
+        contents = Contents(lineage.extended(made, step), sizes=before.sizes)
         if is_float and "empty" not in step.op:
             contents.flaws = _flaws(output)
             if contents.flaws:
                 contents.spoiled = self._spoiled(contents.flaws, output, inputs, step)
         elif not is_float:
-            # A -inf that is compared or ranked is a mask doing its job.
-            counts = ~0 if step.op == "aten._to_copy" else ~NEGATIVE_INFINITY
-            if spoiled := [each for each in sources if each.flaws & counts]:
-                contents.flaws, contents.spoiled = NAN, lineage.extended(spoiled[0].spoiled, step)
-        storage, before = output.untyped_storage(), self._of(output)
-        if overwrites and not contents.flaws and output.nbytes < storage.nbytes():
+            # An infinity that is compared or ranked is a mask doing its job.
+            harmful = ~0 if step.op == "aten._to_copy" else NAN
+            for tensor, source in zip(inputs, sources, strict=True):
+                if source.flaws and self._flaws_now(tensor) & harmful:
+                    contents.flaws, contents.spoiled = NAN, lineage.extended(source.spoiled, step)
+                    break
+        storage = output.untyped_storage()
+        if before.flaws and not contents.flaws and output.nbytes < storage.nbytes():
             contents.flaws, contents.spoiled = before.flaws, before.spoiled  # in another view
         self._contents[storage] = contents
+
+    def _flaws_now(self, tensor: Tensor) -> int:
+        """Measured again, since a view may be clean in a storage that is not."""
+        return _flaws(tensor) if tensor.is_floating_point() else self._of(tensor).flaws
 
     def _spoiled(
         self, flaws: int, output: Tensor, inputs: Sequence[Tensor], step: Step
@@ -144,12 +144,8 @@ class Tracer(internals.Mode):
         found = []
         for tensor in inputs:
             known = self._of(tensor)
-            # A view may be clean in a storage that is not. What was written over can't be read.
-            present = (
-                known.flaws
-                if tensor is output or not tensor.is_floating_point()
-                else _flaws(tensor)
-            )
+            # What has just been written over can no longer be read.
+            present = known.flaws if tensor is output else self._flaws_now(tensor)
             if present and not known.flaws & present:
                 known = Contents(spoiled=(step._replace(note=f"was given {_named(present)}"),))
             found.append((present, known.spoiled))
@@ -163,6 +159,11 @@ class Tracer(internals.Mode):
             culprit = Step(step.order - 1, *forward, note="has the gradient that went wrong")
             return (*before, culprit, first)
         return (*before, first)
+
+
+def _counterparts(args: Sequence[Any], index: int) -> list[Any]:
+    """The items that go with one written tensor. A fused operator writes to several lists."""
+    return [arg[index % len(arg)] if type(arg) is list and arg else arg for arg in args]
 
 
 def _latest(chain: lineage.Chain) -> int:

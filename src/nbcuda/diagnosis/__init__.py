@@ -1,15 +1,17 @@
 """Reading the evidence that a failure leaves. Nothing here imports torch."""
 
-from nbcuda.diagnosis.asserts import is_assert_line, is_device_error, with_stderr
 from nbcuda.diagnosis.causes import input_too_long, likely_causes
 from nbcuda.diagnosis.evidence import Array, Evidence, Vocabulary, number, position_setting
+from nbcuda.diagnosis.logs import AssertSieve, explain, explain_file, is_device_error, with_stderr
 
 __all__ = [
     "Array",
+    "AssertSieve",
     "Evidence",
     "Vocabulary",
+    "explain",
+    "explain_file",
     "input_too_long",
-    "is_assert_line",
     "is_device_error",
     "likely_causes",
     "number",

@@ -99,8 +99,22 @@ class Evidence:
 
     @property
     def name(self) -> str:
-        """The argument, in backticks."""
-        return f"`{wording.subject(self.finding)}`"
+        """The user's expression for the argument, in backticks, or else a description."""
+        if self.finding.expression:
+            return f"`{self.finding.expression}`"
+        if self.finding.argument in ("target", "targets"):
+            return "the target"
+        return "the index" if self.finding.kind == "index" else "the input"
+
+    @property
+    def code(self) -> str:
+        """The argument, to stand in a piece of code."""
+        subject = wording.subject(self.finding)
+        return f"({subject})" if re.search(r" [-+*/%&|<>=]+ ", subject) else subject
+
+    @property
+    def variety(self) -> str:
+        return wording.counted(len(self.counts), "different value")
 
     @property
     def size(self) -> int:

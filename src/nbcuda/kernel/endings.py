@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import linecache
 import re
-import sysconfig
 from pathlib import Path
 
 from nbcuda.kernel.frontend import FrontEnd
@@ -60,14 +59,11 @@ def last_frames(child: Child, front_end: FrontEnd, cell: str) -> tuple[Frame, ..
 
 def _frame(call: stacks.Call, count: int | None, source: str) -> Frame:
     label = None if count is None else f"Cell In[{count}]"
-    installed = "-packages" in call.file or call.file.startswith(
-        (sysconfig.get_path("stdlib"), "<")
-    )
     return Frame(
         file=label or call.file,
         line=call.line,
         function=call.function,
         source=source.strip(),
         notebook=label is not None,
-        library=label is None and installed,
+        library=label is None and call.is_installed,
     )

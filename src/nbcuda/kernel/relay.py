@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,9 +13,6 @@ from nbcuda.kernel.frontend import FrontEnd
 from nbcuda.process import journal
 
 _TAIL_CHARACTERS = 2000
-_LONGEST_LINE = 1 << 16
-# How long an unfinished line of stderr is held back, in case it becomes an assert's.
-_HOLD_SECONDS = 0.2
 
 
 class Relay:
@@ -33,15 +29,12 @@ class Relay:
         self._spent = 0
         self._capped = False
         self._received: Counter[str] = Counter()
-        self._asserts: deque[str] = deque(maxlen=200_000)
-        self._other_stderr: deque[str] = deque(maxlen=200)
-        self._unfinished = ""
-        self._held_since = 0.0
+        self._sieve = diagnosis.AssertSieve()
 
     @property
     def stderr_lines(self) -> list[str]:
         """The asserts among what was written to descriptor 2, and the last of the rest."""
-        return [*self._asserts, *self._other_stderr]
+        return self._sieve.lines
 
     def message(self, message: Message) -> None:
         """Take a message that the worker published."""
@@ -60,15 +53,8 @@ class Relay:
     def descriptors(self, chunks: Iterable[tuple[str, str]]) -> None:
         """Take what C code and subprocesses wrote. Asserts are left for the report to fold."""
         for name, text in chunks:
-            if name == "stdout":
-                self._text(name, text)
-                continue
-            finished, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
-            self._held_since = time.monotonic()
-            self._stderr(finished + newline)
-        overdue = time.monotonic() - self._held_since > _HOLD_SECONDS
-        if overdue or "\r" in self._unfinished or len(self._unfinished) > _LONGEST_LINE:
-            self.release()
+            self._text(name, text if name == "stdout" else self._sieve.sift(text))
+        self._text("stderr", self._sieve.sift())
 
     def unsent(self, directory: Path) -> None:
         """Take what a dead worker had printed but not yet published."""
@@ -81,18 +67,7 @@ class Relay:
 
     def release(self) -> None:
         """Stop waiting for the end of stderr's last line."""
-        text, self._unfinished = self._unfinished, ""
-        self._stderr(text)
-
-    def _stderr(self, text: str) -> None:
-        shown = []
-        for line in text.splitlines(keepends=True):
-            if diagnosis.is_assert_line(line):
-                self._asserts.append(line.rstrip())
-            else:
-                self._other_stderr.append(line.rstrip())
-                shown.append(line)
-        self._text("stderr", "".join(shown))
+        self._text("stderr", self._sieve.release())
 
     def _text(self, name: str, text: str) -> None:
         self.tail = (self.tail + text[-_TAIL_CHARACTERS:])[-_TAIL_CHARACTERS:]

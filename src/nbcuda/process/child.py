@@ -68,17 +68,11 @@ class Child:
             options["stdin"] = subprocess.PIPE
         elif share:
             options["pass_fds"] = [share.fileno()]
-        self._process = process = launch(
-            list(command),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            **options,
-        )
-        assert process.stdout
-        assert process.stderr
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        self._process = process = launch(list(command), start_new_session=True, **options)
         assert self._watchdog.stdin
-        self.output = Output({"stdout": process.stdout, "stderr": process.stderr})
+        pipes = {"stdout": process.stdout, "stderr": process.stderr}
+        self.output = Output({name: pipe for name, pipe in pipes.items() if pipe})
         self._watchdog.stdin.write(b"%d" % process.pid)
         if sys.platform == "win32" and share:
             with process.stdin:

@@ -30,8 +30,10 @@ class Output:
                 target=self._pump, args=(name, pipe), name=f"nbcuda-{name}", daemon=True
             ).start()
 
-    def read(self) -> Iterator[tuple[str, str]]:
-        """What has arrived so far, as pairs of ``stdout`` or ``stderr`` and text."""
+    def read(self, wait: float = 0) -> Iterator[tuple[str, str]]:
+        """What has arrived, or does in `wait` seconds, as ``stdout`` or ``stderr`` and its text."""
+        if wait:
+            yield from self._next(wait)
         for _ in range(self._chunks.qsize()):
             yield from self._next(0)
 

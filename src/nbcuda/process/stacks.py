@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -24,13 +25,19 @@ class Call(NamedTuple):
     line: int
     function: str
 
+    @property
+    def is_installed(self) -> bool:
+        """The file is a package's or the standard library's."""
+        return "-packages" in self.file or self.file.startswith((sysconfig.get_path("stdlib"), "<"))
 
-def record(directory: Path) -> None:
+
+def record(directory: Path, *, on_request: bool = True) -> None:
     """In the child: write every thread's stack on a fatal signal, and on `request`."""
     descriptor = os.open(directory / _FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.enable(descriptor)
     if sys.platform != "win32":
-        faulthandler.register(signal.SIGUSR2, descriptor)
+        if on_request:
+            faulthandler.register(signal.SIGUSR2, descriptor)
         # The crash of a DataLoader's worker is not this process's.
         os.register_at_fork(after_in_child=faulthandler.disable)
 

@@ -15,7 +15,8 @@ _type_hints = functools.cache(typing.get_type_hints)
 
 
 def encode(report: Any) -> str:
-    return json.dumps(report, default=_as_object, indent=1, allow_nan=False)
+    text = json.dumps(report, default=_as_object, indent=1, allow_nan=False)
+    return text.replace("\x7f", "\\u007f")  # the one control character that JSON leaves as it is
 
 
 def _as_object(record: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class KeptTensor:
 
 def pack(report: Report) -> list[str | None]:
     """Each finding's tensor as text, to send to another process with the report's JSON."""
-    return [f.kept and base64.b64encode(f.kept.data).decode() for f in report.findings]
+    return [base64.b64encode(f.kept.data).decode() if f.kept else None for f in report.findings]
 
 
 def attach(report: Report, packed: Sequence[str | None]) -> Report:

@@ -29,6 +29,8 @@ class DeviceAssert:
     Attributes:
         ops: The operators known to print this condition; empty for an unknown kernel.
         location: The kernel's ``file:line``.
+        meaning, usual_causes: In plain words, if the condition is a known one.
+        details: What else the kernel printed, such as the values that it met.
     """
 
     ops: tuple[str, ...] = ()
@@ -36,6 +38,9 @@ class DeviceAssert:
     condition: str
     location: str = ""
     lines: int
+    meaning: str = ""
+    usual_causes: tuple[str, ...] = ()
+    details: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +55,17 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    """Where the checks ran. `scan_backend` is ``triton`` or ``torch``."""
+    """Where the checks ran.
+
+    Attributes:
+        scan_backend: ``triton`` or ``torch``.
+        rank, ended_at: For a script, its rank in a job, and when it failed or ended, in ISO 8601.
+    """
 
     torch: str | None = None
     scan_backend: str | None = None
     rank: int | None = None
+    ended_at: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -66,6 +77,7 @@ class Report:
         warnings: Whatever went unchecked, or may differ from the notebook.
         calls_checked: How many operator calls had their arguments checked.
         notes: Plain facts about the run, such as which of its results were kept.
+        source: ``log`` if nothing was checked, and the report only explains a log.
     """
 
     schema_version: int = SCHEMA_VERSION
@@ -77,6 +89,7 @@ class Report:
     environment: Environment = field(default_factory=Environment)
     calls_checked: int = 0
     notes: tuple[str, ...] = ()
+    source: Literal["run", "log"] = "run"
 
     @classmethod
     def from_json(cls, text: str) -> Report:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from dataclasses import replace
+from typing import Any
 
 from nbcuda.checking import Guard
 from nbcuda.report import Frame, Report, wording
@@ -16,7 +17,7 @@ _POOLS = ("ThreadPoolExecutor", "asyncio")
 class Watch:
     """The checks, together with the exceptions of a shell and of the threads that a cell starts."""
 
-    def __init__(self, shell: WorkerShell, cell: str, **checks: bool) -> None:
+    def __init__(self, shell: WorkerShell, cell: str, **checks: Any) -> None:
         self._shell = shell
         self._lines = ["%%cudacheck", *cell.splitlines()]
         self._label = f"Cell In[{shell.execution_count}]"

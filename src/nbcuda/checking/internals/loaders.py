@@ -9,8 +9,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, dataloader
 
-# Given the dataset, the collate function (None if torch's own), the sampler's item, and the batch.
-OnBatch = Callable[[Any, Callable[..., Any] | None, Any, Any], None]
+# Given the dataset, the collate function (None if torch's own), a token of the epoch, the
+# sampler's item, and the batch.
+OnBatch = Callable[[Any, Callable[..., Any] | None, object, Any, Any], None]
 
 _TORCHS_OWN = (dataloader.default_collate, dataloader.default_convert)
 
@@ -22,6 +23,7 @@ def watching_loaders(on_batch: OnBatch) -> Iterator[None]:
     next_index, next_batch = base._next_index, base.__next__
     # For each iterator, the indices that are being fetched, by their number in the workers' queue.
     pending: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
+    epochs: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
     def _next_index(self: Any) -> Any:
         index = next_index(self)
@@ -38,9 +40,11 @@ def watching_loaders(on_batch: OnBatch) -> Iterator[None]:
         finally:
             asked, waiting = pending.get(self, {}), getattr(self, "_task_info", ())
             done = [asked.pop(number) for number in list(asked) if number not in waiting]
+        if self._num_yielded == 1:
+            epochs.pop(self, None)
         if len(done) == 1 and not isinstance(self._dataset, IterableDataset):
             collate = None if self._collate_fn in _TORCHS_OWN else self._collate_fn
-            on_batch(self._dataset, collate, done[0], batch)
+            on_batch(self._dataset, collate, epochs.setdefault(self, object()), done[0], batch)
         return batch
 
     base._next_index, base.__next__ = _next_index, __next__

@@ -48,8 +48,9 @@ def operator_of(op: Any) -> Operator:
         if argument.alias_info and argument.alias_info.is_write
     )
     label = str(op.overloadpacket)
-    # `lift_fresh` is declared a view, and is how `torch.tensor` announces a new tensor.
-    return Operator(label, op._op, op.is_view and label != "aten.lift_fresh", written)
+    if label == "aten.lift_fresh":  # declared a view, it announces a tensor made from Python data
+        return Operator("torch.tensor", op._op, is_view=False, written=())
+    return Operator(label, op._op, op.is_view, written)
 
 
 def in_backward() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nbcuda.diagnosis.causes.ranking import CERTAIN, FAIR, LIKELY, STRONG, WEAK, Verdict, cause
 from nbcuda.diagnosis.evidence import Evidence
+from nbcuda.report import wording
 
 
 def _is_stray(e: Evidence) -> bool:
@@ -64,14 +65,15 @@ def too_few_classes(e: Evidence) -> Verdict | None:
             f"if that is a real class, create it with `num_embeddings={needed}`; if it was "
             "written for a larger model, derive it from this one's size",
         )
-    seen = f"{e.name} reaches {e.most}, and there are only {e.size} classes"
+    classes = wording.counted(e.size, "class", "classes")
+    seen = f"{e.name} reaches {e.most}, and there is room for only {classes}"
     weight = LIKELY + 0.02 if e.most < 3 * e.size + 5 else FAIR + 0.05
     if len(e.counts) > e.size and len(e.bad) > 1:
         weight = STRONG
-        seen = f"{e.name} has {len(e.counts)} different values, and there are {e.size} classes"
+        seen = f"{e.name} has {e.variety}, for {classes}"
     if e.pool and e.pool.distinct and e.pool.distinct > e.size:
         weight = STRONG + 0.02 if e.pool.distinct > 0.8 * needed else weight
-        seen = f"`{e.pool.name}` has {e.pool.distinct} different values, for {e.size} classes"
+        seen = f"`{e.pool.name}` has {e.pool.distinct} different values, for {classes}"
     if e.only_bad == 255 and e.size < 200:
         weight = WEAK
     if e.config.get("num_labels") == e.size:
@@ -110,6 +112,15 @@ def labels_not_contiguous(e: Evidence) -> Verdict | None:
     )
 
 
+@cause("labels_not_contiguous")
+def signed_labels(e: Evidence) -> Verdict | None:
+    """The two classes are numbered -1 and 1."""
+    if e.picks_classes and e.size == 2 and set(e.counts) == {-1, 1} and not e.finding.history:
+        seen = f"{e.name} holds only -1 and 1, for two classes"
+        return Verdict(CERTAIN, seen, f"map them to 0 and 1 with `({e.code} + 1) // 2`")
+    return None
+
+
 @cause("ids_not_remapped")
 def ids_not_remapped(e: Evidence) -> Verdict | None:
     """The values are ids from the data, and not positions in the tensor."""
@@ -130,8 +141,7 @@ def ids_not_remapped(e: Evidence) -> Verdict | None:
         scattered = True
     return Verdict(
         STRONG - 0.04 if scattered and not e.indexes_vocabulary else WEAK + 0.05,
-        f"{e.name} has {len(e.counts)} different values, but they reach {e.most}, against a size "
-        f"of {e.size}",
+        f"{e.name} has {e.variety}, but reaches {e.most}, against a size of {e.size}",
         f"if they are ids from the data, map them to 0 to {e.size - 1}, as "
         "`pandas.Index(all_ids).get_indexer(ids)` does",
     )

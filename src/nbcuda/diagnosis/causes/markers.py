@@ -26,11 +26,12 @@ def ignore_index_mismatch(e: Evidence) -> Verdict | None:
         return Verdict(
             CERTAIN if marker == -100 else LIKELY - 0.02 if marker == -1 else STRONG,
             f"every bad value is {marker}, which marks targets to skip, and only losses skip them",
-            f"keep the mask `{e.name.strip('`')} != {marker}`, put a valid index at the other "
+            f"keep the mask `{e.code} != {marker}`, put a valid index at the other "
             "positions for this call, and leave those out of the result with the mask",
         )
     if marker < 0:
-        weight = STRONG + 0.05
+        # With no 0 beside it, -1 may be the name of a class.
+        weight = FAIR - 0.05 if e.size == 2 and set(e.counts) == {-1, 1} else STRONG + 0.05
     elif marker in _ROUND_MARKERS or (marker > e.size + 1 and e.finding.count > 1 and e.least == 0):
         weight = STRONG + 0.03 if marker in _ROUND_MARKERS else FAIR + 0.05
     elif e.pads or (marker == e.size and _is_image(e) and e.least == 0):
@@ -59,7 +60,7 @@ def ignored_binary_target(e: Evidence) -> Verdict | None:
     return Verdict(
         STRONG + 0.05 if marker == -100 or {0, 1} <= set(e.counts) else WEAK,
         f"every bad target is {marker:g}, and binary cross-entropy has no `ignore_index`",
-        f"if it marks targets to skip, select the rest with `{e.name.strip('`')} != {marker:g}`",
+        f"if it marks targets to skip, select the rest with `{e.code} != {marker:g}`",
     )
 
 
@@ -120,9 +121,10 @@ def mask_pixel_values(e: Evidence) -> Verdict | None:
     levels = sorted(e.counts)
     if set(levels) <= {0, 255}:
         return Verdict(
-            CERTAIN if e.size <= 2 else STRONG + 0.04,
+            CERTAIN if e.size <= 2 else LIKELY,
             f"{e.name} holds only {' and '.join(f'{v:g}' for v in levels)}, as a mask's file does",
-            f"turn pixels into classes where the mask is loaded: `{e.name.strip('`')} > 127`",
+            "if 255 is the foreground, turn pixels into classes where the mask is loaded: "
+            f"`({e.code} > 127).{'long' if e.size else 'float'}()`",
         )
     greys = len(e.bad) > 1 and e.most >= 100 and len(e.bad) >= len(levels) / 2
     if e.finding.kind == "value":

@@ -31,7 +31,7 @@ def logits_as_probabilities(e: Evidence) -> Verdict | None:
             fix = "if an epsilon or rounding pushes probabilities over the edge, work with logits"
     else:
         squash = "softmax(-1)" if e.op_is("multinomial") else "sigmoid()"
-        fix = f"if these are logits, sample from `{e.name.strip('`')}.{squash}`"
+        fix = f"if these are logits, sample from `{e.code}.{squash}`"
     return Verdict(FAIR if e.has_nan else STRONG, f"{_span(e)}, as raw scores do", fix)
 
 
@@ -41,7 +41,7 @@ def target_not_normalized(e: Evidence) -> Verdict | None:
     if not (e.op_is("binary_cross") and _is_target(e) and e.bad):
         return None
     if set(e.counts) <= {-1, 1}:
-        fix = f"map -1 and 1 to 0 and 1 with `({e.name.strip('`')} + 1) / 2`"
+        fix = f"map -1 and 1 to 0 and 1 with `({e.code} + 1) / 2`"
     elif e.least < 0:
         fix = "use targets from before they were standardised, or a loss such as `mse_loss`"
     elif 16 < e.most <= 255:

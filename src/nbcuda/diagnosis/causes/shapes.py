@@ -43,6 +43,8 @@ def global_index_on_slice(e: Evidence) -> Verdict | None:
     doubt += 0.3 if e.is_embedding or e.picks_classes else 0
     for array in sorted(e.arrays, key=lambda array: array.shape):
         others = (array.shape[:dim], array.shape[dim + 1 :]) == (shape[:dim], shape[dim + 1 :])
+        if array.name == e.finding.expression or array.shape == e.finding.shape:
+            continue  # the index itself
         if others and len(array.shape) == len(shape) and array.shape[dim] > e.most:
             return Verdict(
                 (STRONG + 0.02 if len(shape) > 1 or e.most > e.size else FAIR + 0.05) - doubt,
@@ -66,13 +68,9 @@ def global_index_on_slice(e: Evidence) -> Verdict | None:
 def wrong_dim(e: Evidence) -> Verdict | None:
     """The indices belong to another dimension."""
     shape = e.finding.source_shape or ()
-    if not e.too_high or e.most == e.size or e.position_limit or e.indexes_vocabulary:
+    if not e.too_high or e.is_loss or e.most == e.size or e.position_limit or e.indexes_vocabulary:
         return None
-    fitting = [
-        (size, dim)
-        for dim, size in enumerate(shape)
-        if size > e.most and not (e.is_loss and dim == 0)
-    ]
+    fitting = [(size, dim) for dim, size in enumerate(shape) if size > e.most]
     if not fitting:
         return None
     size, dim = min(fitting)
@@ -80,9 +78,6 @@ def wrong_dim(e: Evidence) -> Verdict | None:
     if e.is_embedding:
         weight = STRONG if snug and len(e.bad) > 2 else 0
         fix = f"if the sizes are swapped, write `Embedding({size}, {e.size})`"
-    elif e.is_loss:
-        weight = STRONG + 0.05 if snug or len(shape) == 3 else WEAK
-        fix = f"if it holds the classes, move it to second place: `.movedim({dim}, 1)`"
     else:
         weight = STRONG + 0.05 if snug else LIKELY + 0.03 if e.size <= 4 or dim else WEAK + 0.1
         fix = f"if they are meant for it, index dimension {dim} and not {e.finding.dim}"

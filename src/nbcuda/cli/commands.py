@@ -1,0 +1,128 @@
+"""The command line's arguments, and the commands that only read."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import nbcuda
+from nbcuda import diagnosis
+from nbcuda.cli import terminal
+from nbcuda.report import Report, files, ranks
+from nbcuda.report.text import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    ours, program = _split(list(sys.argv[1:] if argv is None else argv))
+    arguments = parser.parse_args(ours)
+    arguments.program = program
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as into `head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except (OSError, ValueError) as error:
+        named = isinstance(error, OSError) and error.filename
+        problem = (
+            f"{error.filename}: {error.strerror}"
+            if isinstance(error, OSError) and named
+            else str(error)
+        )
+        parser.exit(2, f"nbcuda: {printable(problem)}\n")
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="nbcuda", description="Debug CUDA device-side asserts.")
+    parser.add_argument("--version", action="version", version=f"nbcuda {nbcuda.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{run,explain,show,doctor}")
+
+    run = commands.add_parser(
+        "run",
+        help="run a script under the checks",
+        usage="nbcuda run [--report-dir DIR] [--trace] (SCRIPT | -m MODULE) [ARGS]",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--report-dir", type=Path, metavar="DIR", help="also write the report there, as JSON"
+    )
+    run.add_argument("--trace", action="store_true", help="record where bad values were made")
+    run.set_defaults(command=_run)
+
+    explain = commands.add_parser("explain", help="explain the log of a failed run")
+    explain.add_argument("file", metavar="FILE", help="the log, or - for standard input")
+    explain.add_argument("--json", action="store_true", help="print the report as JSON")
+    explain.set_defaults(command=_explain)
+
+    show = commands.add_parser("show", help="show a saved report, or a job's folder of them")
+    show.add_argument("path", type=Path, metavar="REPORT|DIR")
+    show.add_argument("--html", type=Path, metavar="FILE", help="also write an interactive page")
+    show.set_defaults(command=_show)
+
+    doctor = commands.add_parser("doctor", help="test this installation, for a bug report")
+    doctor.set_defaults(command=_doctor)
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and those of the program to run, which argparse would not leave alone."""
+    if words[:1] == ["run"]:
+        for index, word in enumerate(words[1:], 1):
+            if word == "--":
+                return words[:index], words[index + 1 :]
+            if words[index - 1] != "--report-dir" and (word == "-m" or not word.startswith("-")):
+                return words[:index], words[index:]
+    return words, []
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from nbcuda.cli.supervisor import run
+
+    if arguments.program in ([], ["-m"]):
+        raise ValueError("name what to run, as in `nbcuda run train.py` or `nbcuda run -m package`")
+    if arguments.program[0] != "-m":
+        os.stat(arguments.program[0])
+    return run(arguments.program, arguments.report_dir, trace=arguments.trace)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    if arguments.file == "-":
+        report = diagnosis.explain_file(sys.stdin.buffer)
+    else:
+        with open(arguments.file, "rb") as file:
+            report = diagnosis.explain_file(file)
+    if arguments.json:
+        print(report.to_json())
+    else:
+        terminal.show(report, sys.stdout)
+    return 0
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    path, page = arguments.path, arguments.html
+    report = ranks.load_job(path) if path.is_dir() else Report.load(path)
+    if page and page.exists() and page.samefile(path):
+        raise ValueError("--html would overwrite the report; name another file")
+    terminal.show(report, sys.stdout)
+    if page:
+        files.write(page, report.to_html())
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from nbcuda.cli.doctor import examine
+
+    return examine()

@@ -1,0 +1,120 @@
+"""``nbcuda run``: the script is a child, so that a crash or a real assert still gets a report."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nbcuda import diagnosis
+from nbcuda.cli import terminal
+from nbcuda.process import Child, describe_exit, signals, stacks
+from nbcuda.report import Failure, Frame, Report, ranks
+
+# How long a failed rank may take over its own clean-up, which can wait for its peers forever.
+_GRACE_SECONDS = 10
+
+
+def run(program: Sequence[str], report_dir: Path | None, *, trace: bool) -> int:
+    """Run ``[SCRIPT, *ARGS]`` or ``["-m", MODULE, *ARGS]``, and end as it does."""
+    rank, world_size = _number("RANK"), _number("WORLD_SIZE") or 1
+    destination = ranks.claim(report_dir, rank, world_size) if report_dir else None
+    sieve = diagnosis.AssertSieve()
+    with signals.Forwarding() as forwarding:
+        with contextlib.closing(Child()) as child:
+            result = child.directory / "report.json"
+            child.start(
+                [
+                    sys.executable,
+                    "-m",
+                    "nbcuda.worker.script",
+                    str(result),
+                    str(int(trace)),
+                    *program,
+                ],
+                env={**os.environ, "CUDA_LAUNCH_BLOCKING": "1"},
+                stdout=None,
+            )
+            forwarding.to(child)
+            returncode = _follow(child, sieve, result if world_size > 1 else None)
+            report = Report.load(result) if result.exists() else None
+            report = _concluded(report, returncode, child, forwarding.received)
+        report = diagnosis.with_stderr(report, sieve.lines)
+        ended_at = report.environment.ended_at or ranks.now()
+        report = replace(
+            report, environment=replace(report.environment, rank=rank, ended_at=ended_at)
+        )
+        prefix = f"[rank{rank}]: " if world_size > 1 else ""
+        terminal.show(report, sys.stderr, after_traceback=True, prefix=prefix)
+        if destination:
+            report.save(destination)
+    if returncode is not None and returncode < 0:
+        signals.die_of(-returncode)
+    return returncode or int(report.status != "ok")
+
+
+def _follow(child: Child, sieve: diagnosis.AssertSieve, result: Path | None) -> int | None:
+    """Relay stderr until the child ends. None if it had to be killed after writing `result`."""
+    deadline = None
+    while (returncode := child.returncode) is None:
+        texts = [text for _, text in child.output.read(wait=0.05)]
+        _relay(sieve.sift("".join(texts)))
+        if deadline is None and result and result.exists():
+            failed = Report.load(result).status != "ok"
+            deadline = time.monotonic() + (_GRACE_SECONDS if failed else float("inf"))
+        if deadline and time.monotonic() > deadline:
+            break
+    child.kill()
+    rest = "".join(text for _, text in child.output.read_to_end())
+    _relay(sieve.sift(rest) + sieve.release())
+    return returncode
+
+
+def _relay(text: str) -> None:
+    if text:
+        terminal.write(sys.stderr, text)
+
+
+def _concluded(
+    report: Report | None, returncode: int | None, child: Child, received: set[int]
+) -> Report:
+    """The script's own report, unless it wrote none or died after a clean one."""
+    if report and (report.status != "ok" or not returncode):
+        return report
+    report = report or Report(status="ok", warnings=("the script ended before it could report",))
+    if not returncode:
+        return report
+    message = f"the script {describe_exit(returncode)}"
+    if -returncode in received:
+        failure = Failure(type=signal.Signals(-returncode).name, message=message)
+        return Report(status="interrupted", error=failure)
+    failure = Failure(type="Crash", message=message, frames=_last_frames(child))
+    return replace(report, status="crashed", error=failure, warnings=())
+
+
+def _last_frames(child: Child) -> tuple[Frame, ...]:
+    ours = str(Path(__file__).parents[1])
+    return tuple(
+        Frame(
+            file=call.file,
+            line=call.line,
+            function=call.function,
+            source=linecache.getline(call.file, call.line).strip(),
+            notebook=False,
+            library=call.is_installed,
+        )
+        for calls in stacks.read(child)[:1]
+        for call in calls
+        if not call.file.startswith((ours, "<frozen"))
+    )
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,172 @@
+"""Finding the lines that an assert prints, one for each GPU thread, and folding them."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from nbcuda.diagnosis.logs import conditions
+from nbcuda.report import DeviceAssert
+
+_XYZ = r"\[? ?\d{1,10}, ?\d{1,10}, ?\d{1,10} ?\]?"
+_THREAD = re.compile(rf"(?:block: ?{_XYZ}, ?)?thread: ?{_XYZ}:? *|(?=Device-side ?assertion ?[`'])")
+_OPENING = re.compile(r"(?:Device-side ?a|A)ssertion ?(?P<detailed>failed: ?)?[`']?")
+_CLOSING = re.compile(r"[`'] ?failed")
+_ORIGIN = re.compile(r"([\w+-]{1,80}(?:\.\w{1,4})?):(\d{1,6}): ?")
+_MAX_CONDITION = 600
+_MAX_HEAD = 1200
+_MAX_WRAPPED = 24
+_MAX_KINDS = 200
+_MAX_LISTED = 20
+
+
+class Sighting(NamedTuple):
+    """One printing of an assert.
+
+    Attributes:
+        form: ``whole`` in one line, ``rejoined`` from several, ``cut`` short, or the ``detailed``
+            line that recent releases print beside the usual one.
+    """
+
+    location: str
+    kernel: str
+    condition: str
+    form: Literal["whole", "rejoined", "cut", "detailed"]
+    details: str = ""
+
+
+def sightings(line: str) -> Iterator[Sighting]:
+    """The asserts in one line, which may hold other output, or several run together."""
+    marks = list(_THREAD.finditer(line))
+    for index, mark in enumerate(marks):
+        start = max(marks[index - 1].end() if index else 0, mark.start() - _MAX_HEAD)
+        end = min(
+            marks[index + 1].start() if mark is not marks[-1] else len(line),
+            mark.end() + _MAX_CONDITION,
+        )
+        if sighting := _read(line[start : mark.start()], line[mark.end() : end]):
+            yield sighting
+    if not marks and (start := line.find("Assertion")) >= 0:
+        # The host's asserts look the same, so without a thread only a known condition counts.
+        sighting = _read("", line[start : start + _MAX_CONDITION])
+        if sighting and sighting.condition and conditions.look_up("", sighting.condition)[0]:
+            yield sighting
+
+
+@functools.lru_cache(maxsize=256)
+def _read(head: str, tail: str) -> Sighting | None:
+    opening = _OPENING.match(tail)
+    if not opening:
+        return None
+    body, origin = tail[opening.end() :], _origin(head)
+    if opening["detailed"]:
+        condition, _, details = body.rpartition("`:") if "`:" in body else (body, "", "")
+        return Sighting(*origin, condition.strip("` "), "detailed", details.strip())
+    # A condition can hold backticks, and Markdown can eat them all.
+    ends = [match.start() for match in _CLOSING.finditer(body)][-1:] or [body.find("failed")]
+    if ends[0] < 0:
+        intruder = _ORIGIN.search(body)
+        condition = re.sub(r"\S*$", "", body[: intruder.start()]) if intruder else body
+        return Sighting(*origin, re.sub(r"` ?f?a?i?l?e?$", "", condition.strip()), "cut")
+    return Sighting(*origin, body[: ends[0]].strip(), "whole")
+
+
+def _origin(head: str) -> tuple[str, str]:
+    """The ``file:line`` and the kernel's name, from what precedes the thread's number."""
+    places = [m for m in _ORIGIN.finditer(head) if not m[1].isdigit()]
+    if not places:
+        return "", ""
+    place = places[-1]
+    signature = head[place.end() :].rstrip(": ")
+    name = re.search(r"(\w{1,100})(?:<[^(]{0,200}>)?\(", signature)
+    kernel = "operator()" if "operator()" in signature else name[1] if name else signature[:100]
+    return f"{place[1]}:{place[2]}", kernel
+
+
+class Folder:
+    """Takes a log's lines in order, and counts its asserts."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Sighting] = Counter()
+        self._loose: deque[str] = deque(maxlen=_MAX_WRAPPED)  # lines that ended no assert
+
+    def feed(self, line: str) -> None:
+        found = list(sightings(line)) if "ssertion" in line else []
+        whole = [each for each in found if each.form != "cut" and each.location]
+        if whole or len(line) > _MAX_HEAD + _MAX_CONDITION:
+            self.flush()
+            self._count(found)
+            return
+        if len(self._loose) == _MAX_WRAPPED:
+            self._count(list(sightings(self._loose[0])))
+        ending = (self._loose[-1][-5:] if self._loose else "") + line
+        self._loose.append(line)
+        if "failed" in ending and (rejoined := _rejoined(self._loose)):
+            self._loose.clear()
+            self._count(rejoined)
+
+    def flush(self) -> None:
+        """Give up on the lines so far being continued."""
+        while self._loose:
+            self._count(list(sightings(self._loose.popleft())))
+
+    def _count(self, found: Sequence[Sighting]) -> None:
+        for sighting in found:
+            if sighting in self._counts or len(self._counts) < _MAX_KINDS:
+                self._counts[sighting] += 1
+
+    def folded(self) -> tuple[DeviceAssert, ...]:
+        """One entry for each assert, in the order that they first appeared."""
+        self.flush()
+        groups: dict[Sighting, list[Sighting]] = {}
+        for sighting in sorted(self._counts, key=_reliability):
+            leader = next((each for each in groups if _is_repeat(sighting, each)), sighting)
+            groups.setdefault(leader, []).append(sighting)
+        order = list(self._counts)
+        listed = sorted(groups.values(), key=lambda group: min(map(order.index, group)))
+        return tuple(self._entry(group) for group in listed[:_MAX_LISTED])
+
+    def _entry(self, group: Sequence[Sighting]) -> DeviceAssert:
+        leader = group[0]
+        complete = [each for each in group if each.form in ("whole", "rejoined")]
+        ops, topic = conditions.look_up(leader.kernel, leader.condition)
+        return DeviceAssert(
+            ops=ops,
+            kernel=leader.kernel,
+            condition=leader.condition,
+            location=leader.location,
+            lines=sum(self._counts[each] for each in complete or group),
+            meaning=topic.meaning,
+            usual_causes=topic.usual_causes,
+            details=next((each.details for each in group if each.details), ""),
+        )
+
+
+def _rejoined(lines: Sequence[str]) -> list[Sighting]:
+    """The asserts in lines that a terminal wrapped at its width, or an editor between words."""
+    if "ssertion" not in "".join(lines):
+        return []
+    width = max(map(len, lines))
+    at_width = sum(len(line) == width for line in lines) >= max(min(len(lines) - 1, 2), 1)
+    for glue in ("", " ") if at_width else (" ", ""):
+        found = list(sightings(glue.join(lines)))
+        if found and found[-1].form == "whole":
+            return [s._replace(form="rejoined") if s.form == "whole" else s for s in found]
+    return []
+
+
+def _reliability(sighting: Sighting) -> tuple[int, bool, int]:
+    rank = ("whole", "rejoined", "detailed", "cut").index(sighting.form)
+    return rank, not re.search(r"\.\w+:", sighting.location), -len(sighting.condition)
+
+
+def _is_repeat(sighting: Sighting, leader: Sighting) -> bool:
+    ours, theirs = (re.sub(r"[\s`]", "", each.condition) for each in (sighting, leader))
+    if sighting.form == "cut":
+        return theirs.startswith(ours[:12])
+    # A location may have lost its start, or run into other output.
+    shorter, longer = sorted((sighting.location, leader.location), key=len)
+    return ours == theirs and (sighting.form != "whole" or longer.endswith(shorter))

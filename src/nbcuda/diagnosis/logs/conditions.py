@@ -1,0 +1,152 @@
+"""What each assert's condition means, and which operators print it. One often serves several."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+
+class Topic(NamedTuple):
+    meaning: str
+    usual_causes: tuple[str, ...]
+
+
+_TOKENS = (
+    "tokens added without resizing the embedding",
+    "an input longer than the model's position table",
+    "another model's tokenizer",
+    "padding with -1 or -100",
+)
+_INDICES = (
+    "indices made for a tensor that was then sliced or filtered",
+    "ids or labels that don't start at 0",
+    "-100 in labels that are used as indices",
+    "NaN cast to an integer",
+)
+_LOOKUP = Topic("an index was negative or past the end of the table or dimension", _TOKENS)
+_ALONG = Topic("an index was negative or past the end of its dimension", _INDICES)
+_WRAPPING = Topic("an index was beyond either end of its dimension", _INDICES)
+_CLASS = Topic(
+    "a target was negative, or not below the number of classes",
+    (
+        "labels numbered from 1",
+        "a model with too few outputs",
+        "a padding label other than `ignore_index`",
+        "255 in a segmentation mask",
+    ),
+)
+_BCE_INPUT = Topic(
+    "an input of binary cross-entropy was NaN or outside 0 to 1",
+    ("logits without a sigmoid", "NaN from weights that diverged"),
+)
+_BCE_TARGET = Topic(
+    "a target of binary cross-entropy was NaN or outside 0 to 1",
+    ("a mask of 0 and 255", "standardised targets", "labels of -1 and 1"),
+)
+_SAMPLING = Topic(
+    "the probabilities held NaN, inf or a negative, or a row summed to 0",
+    ("a mask that hides a whole row", "float16 overflow", "logits given as probabilities"),
+)
+_PARAMETER = Topic(
+    "a distribution's parameter was NaN or outside its domain",
+    ("a network's raw output used as the parameter", "NaN from weights that diverged"),
+)
+_OFFSETS = Topic(
+    "lengths or offsets were negative, out of order or did not fit the data",
+    ("lengths given as offsets", "offsets made for another batch"),
+)
+_MASK = Topic(
+    "the mask selected more elements than the source has",
+    ("more placeholder tokens than image or audio features", "a mask that was broadcast"),
+)
+_ALIGNMENT = Topic(
+    "a group of a grouped matrix product did not span a multiple of 16 bytes",
+    ("experts' token counts that were not padded",),
+)
+_SPARSE = Topic(
+    "the indices of a compressed sparse tensor broke one of its invariants",
+    ("a size too small for the indices", "columns that are not sorted within a row"),
+)
+_UNNAMED = Topic(
+    "a tensor that had to be true was false, as when an accumulating index is out of range",
+    _INDICES,
+)
+_OWN = Topic("a tensor given to `torch._assert_async` was false", ())
+_NAN = Topic("NCCL's NaN check found NaN in a tensor", ("gradients that diverged",))
+
+# A pattern over the kernel and the condition, the operators behind it, and its topic. White space
+# is ignored, since wrapping disturbs it. The first match wins.
+_KNOWN = [
+    (r"srcIndex < srcSelectDimSize", "index_select embedding", _LOOKUP),
+    (
+        r"vectorized gather kernel|ind < ind_dim_size",
+        "embedding index_select gather index",
+        _LOOKUP,
+    ),
+    (r"scatter add|ind < self_dim_size", "scatter_add index_add scatter_reduce", _ALONG),
+    (
+        r"scatter gather kernel",
+        "gather scatter scatter_add scatter_reduce index_select embedding",
+        _ALONG,
+    ),
+    (r"idx_dim < index_size", "scatter one_hot gather scatter_add", _ALONG),
+    (r"indexValue < src\.sizes", "gather", _ALONG),
+    (r"indexValue < tensor\.sizes", "scatter scatter_add one_hot", _ALONG),
+    (r"index < sizes\[i\]|-sizes\[i\]", "index index_put", _WRAPPING),
+    (r"index out of bounds: .*tmp", "index embedding gather scatter nll_loss", _LOOKUP),
+    (r"index_select\(\)", "index_select", _WRAPPING),
+    (r"embedding_renorm_", "embedding_renorm_", _LOOKUP),
+    (r"end >= begin", "embedding_bag", _OFFSETS),
+    (r"EmbeddingBag|input\[emb\] < numRows", "embedding_bag", _LOOKUP),
+    (r"dstAddDimSize", "index_add index_reduce", _ALONG),
+    (r"index_copy_\(\)|dstCopyDimSize", "index_copy", _ALONG),
+    (r"idx >= -self_dim_size|dstFillDimSize", "index_fill", _WRAPPING),
+    (r"cuda_take_put_kernel|(idx|linearIndex) >= -size$", "take put", _WRAPPING),
+    (r"totalElements <= srcSize", "masked_scatter", _MASK),
+    (r"< n_classes", "nll_loss cross_entropy", _CLASS),
+    (r"target_k < dim", "multi_margin_loss", _CLASS),
+    (r"input_val >= zero|input >= 0\. &&", "binary_cross_entropy", _BCE_INPUT),
+    (r"target_val >= zero", "binary_cross_entropy", _BCE_TARGET),
+    (r"one_hot:", "one_hot", _CLASS),
+    (
+        r"probability tensor|[mM]ultinomial|cumdist|val < zero|val,? (>=)? zero",
+        "multinomial",
+        _SAMPLING,
+    ),
+    (r"::_isnan\(val\)|_isinf\(val\)|sum > accZero", "multinomial", _SAMPLING),
+    (r"0 <= p\d && p\d <= 1", "bernoulli", _PARAMETER),
+    (r"Poisson rate", "poisson", _PARAMETER),
+    (r"normal expects", "normal", _PARAMETER),
+    (r"repeat >= 0|result_size == cumsum_ptr", "repeat_interleave", _OFFSETS),
+    (r"outputImageSize", "max_unpool2d max_unpool3d", _ALONG),
+    (
+        r"fractional_max_pool|< gradInput\.size\(2\)",
+        "fractional_max_pool2d_backward fractional_max_pool3d_backward",
+        _ALONG,
+    ),
+    (r"lengths_data\[", "segment_reduce", _OFFSETS),
+    (r"cond && message", "_validate_compressed_sparse_indices", _SPARSE),
+    (r"gemm dimension|offset to be less than", "_grouped_mm", _OFFSETS),
+    (r"dynamic dimension byte size", "_grouped_mm", _ALIGNMENT),
+    (r"^(_assert_async_cuda_kernel)?\|$|\|input\[0\] != 0$", "_assert_async index_put", _UNNAMED),
+    (r"_assert_async_cuda_kernel", "_assert_async", _OWN),
+    (r"(?i)(NanCheck|checkForNaN|checkChunk).*!isnan\(", "", _NAN),
+]
+_COMPILED = [(re.compile(pattern.replace(" ", "")), ops, topic) for pattern, ops, topic in _KNOWN]
+_INDUCTOR = re.compile(r"index out of bounds: ?(?:0 ?<= ?)?\S*tmp\d+.*?(?:< ?(\w+))?$")
+
+
+def look_up(kernel: str, condition: str) -> tuple[tuple[str, ...], Topic]:
+    """The operators whose kernels have this condition, and its topic. Empty if it is unknown."""
+    text = "".join(f"{kernel}|{condition}".split())
+    for pattern, names, topic in _COMPILED:
+        if pattern.search(text):
+            ops = tuple(f"aten.{name}" for name in names.split())
+            if generated := _INDUCTOR.search(condition):
+                size = f" of size {generated[1]}" if generated[1] else ""
+                meaning = (
+                    f"in a kernel from `torch.compile`, an index was outside a dimension{size}"
+                )
+                return ops, topic._replace(meaning=meaning)
+            return ops, topic
+    return (), Topic("", ())

@@ -1,0 +1,119 @@
+"""The exceptions that follow an assert, and the tracebacks above them."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from dataclasses import replace
+
+from nbcuda.report import Failure, Frame
+
+_MAX_LINE = 2000
+
+# Errors after which the process's CUDA context is unusable.
+_STICKY = re.compile(
+    r"(?:CUDA|HIP|cuda runtime|Triton|CUDA driver) ?[Ee]rror.{0,80}?"
+    r"(?:illegal memory access|illegal instruction|misaligned address|unspecified launch failure"
+    r"|launch timed out|hardware stack error|invalid program counter"
+    r"|not supported on global/shared address space)"
+    r"|device-side assert triggered|cudaError(?:Assert|IllegalAddress|LaunchFailure)\b"
+    r"|CUDA_ERROR_(?:ASSERT|ILLEGAL_ADDRESS|LAUNCH_FAILED)\b|HSA_STATUS_ERROR_EXCEPTION"
+)
+# Errors of libraries that were merely the next to use a ruined context, or are short of memory.
+_ECHO = re.compile(
+    r"CU(?:BLAS|DNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR|ALLOC_FAILED"
+    r"|MAPPING_ERROR)\w{0,20}|cublas runtime error ?: library not initialized"
+)
+_EXCEPTION = re.compile(r"\b((?:\w{1,40}\.){0,4}\w{0,40}(?:Error|Exception)): (.*)")
+
+_PYTHON_FRAME = re.compile(
+    r'File "(?P<file>[^"]+)", line (?P<line>\d{1,9})(?:, in (?P<function>\S+))?'
+)
+_IPYTHON_FRAME = re.compile(
+    r"(?:File )?(?P<file>Cell In ?\[\d+\]|<ipython-input-\S+>|\S+\.py)"
+    r"(?:(?::|, line )(?P<line>\d{1,9}))?"
+    r"(?:,? in (?P<function>[^\s(]+).*)?$"
+)
+_ARROW = re.compile(r"-+> ?(\d{1,9}) (.*)")
+
+
+def is_device_error(text: str) -> bool:
+    """Whether an exception's text, or a line of stderr, tells of an assert or a sticky error."""
+    return _STICKY.search(text) is not None
+
+
+def echo_in(text: str) -> str | None:
+    """The cuBLAS or cuDNN error in the text, if it is one that often follows an assert."""
+    match = _ECHO.search(text)
+    return match[0] if match else None
+
+
+class ErrorReader:
+    """Takes a log's lines in order, and keeps its first CUDA exception.
+
+    Attributes:
+        failure: That exception, with the traceback before it.
+        sticky: Some line tells of an assert or a sticky error.
+        echo: The first error that may be only an echo.
+    """
+
+    def __init__(self) -> None:
+        self.failure: Failure | None = None
+        self.sticky = False
+        self.echo: str | None = None
+        self._frames: deque[Frame] = deque(maxlen=60)
+        self._wants_source = False
+        self._previous = ""
+
+    def feed(self, line: str) -> None:
+        previous, self._previous = self._previous, line[-100:]
+        if "rror" in line or "RROR" in line or "_STATUS_" in line or "gered" in line:
+            self._read_error(line, previous)
+        if len(line) < _MAX_LINE:
+            self._read_traceback(line.strip())
+
+    def _read_error(self, line: str, previous: str) -> None:
+        for text in (line, previous + line, f"{previous} {line}"):  # it may have been wrapped
+            if match := _STICKY.search(text) or _ECHO.search(text):
+                break
+        else:
+            return
+        self.sticky |= match.re is _STICKY
+        self.echo = self.echo or echo_in(text)
+        text = text[max(match.start() - 200, 0) : match.end() + 200].strip()
+        exception = _EXCEPTION.search(text)
+        # A library's own line about the error gives way to Python's exception.
+        if self.failure is None or (exception and self.failure.type == "error"):
+            kind, message = exception.groups() if exception else ("error", text)
+            self.failure = Failure(type=kind, message=message, frames=tuple(self._frames))
+
+    def _read_traceback(self, line: str) -> None:
+        wants_source, self._wants_source = self._wants_source, False
+        if "Traceback (most" in line:
+            self._frames.clear()
+        elif "File " in line and (match := _PYTHON_FRAME.search(line)):
+            self._add(match)
+            self._wants_source = True
+        elif line.startswith("-") and self._frames and (arrow := _ARROW.match(line)):
+            self._frames[-1] = replace(
+                self._frames[-1], line=int(arrow[1]), source=arrow[2].strip()
+            )
+        elif (".py" in line or "<ipython" in line or "Cell In" in line) and (
+            match := _IPYTHON_FRAME.match(line)
+        ):
+            self._add(match)
+        elif wants_source and not _EXCEPTION.match(line):
+            self._frames[-1] = replace(self._frames[-1], source=line[:400])
+
+    def _add(self, match: re.Match[str]) -> None:
+        file = match["file"]
+        self._frames.append(
+            Frame(
+                file=file.replace("In [", "In["),
+                line=int(match["line"] or 0),
+                function=match["function"] or "",
+                source="",
+                notebook=bool(re.search(r"^Cell In|ipython-input|ipykernel_\d", file)),
+                library=bool(re.search(r"-packages|[/\\]lib[/\\]python|^<frozen", file)),
+            )
+        )

@@ -1,0 +1,92 @@
+"""A report from nothing but a log."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO
+
+from nbcuda.diagnosis.logs import text
+from nbcuda.diagnosis.logs.asserts import Folder
+from nbcuda.diagnosis.logs.errors import ErrorReader
+from nbcuda.report import DeviceAssert, Frame, Report, Status, wording
+
+_TELLING = re.compile(r"ssert|hread: |rror|RROR|_STATUS_|gered|failed|Traceback|File ")
+_LINE = re.compile(r"[^\n]+")
+_NEXT_STEP = (
+    "to see the value, the size and the real line, put `%%cudacheck` above the cell, or run the "
+    "script with `nbcuda run`; both also work without a GPU"
+)
+
+
+def explain(log: str) -> Report:
+    """Read the log of a failed run: which asserts fired, what they mean, and what to do next.
+
+    This needs no GPU, and does not import torch.
+    """
+    if not isinstance(log, str):
+        kind = type(log).__name__
+        raise TypeError(f"explain takes the log's text, not {kind}; read the file first")
+    return _explain(log[start : start + text.BLOCK] for start in range(0, len(log), text.BLOCK))
+
+
+def explain_file(file: IO[bytes]) -> Report:
+    """`explain` for a log of any size, in whichever encoding it was saved."""
+    return _explain(text.decoded(file))
+
+
+def _explain(blocks: Iterable[str]) -> Report:
+    folder, errors = Folder(), ErrorReader()
+    for paragraph in text.paragraphs(blocks):
+        if len(paragraph) > 8000 and not _TELLING.search(paragraph):
+            # Only its ends can matter, as parts of what the paragraphs beside it hold.
+            paragraph = f"{paragraph[:4000]}\n{paragraph[-4000:]}"
+        for match in _LINE.finditer(paragraph):
+            line = text.without_prefix(match[0])
+            folder.feed(line)
+            errors.feed(line)
+    asserts = folder.folded()
+    status: Status = (
+        "device_error" if asserts or errors.sticky else "error" if errors.echo else "ok"
+    )
+    notes = tuple(_notes(asserts, errors))
+    return Report(
+        status=status, source="log", device_asserts=asserts, error=errors.failure, notes=notes
+    )
+
+
+def _notes(asserts: Sequence[DeviceAssert], errors: ErrorReader) -> Iterator[str]:
+    if not (asserts or errors.sticky):
+        if errors.echo:
+            yield (
+                f"the log holds no device-side assert; `{errors.echo}` may be the echo of one, "
+                "or be real, often from low memory"
+            )
+            yield "it was an echo if `torch.cuda.synchronize()` then raises an assert"
+            yield _NEXT_STEP
+        return
+    if errors.echo:
+        yield f"`{errors.echo}` is only an echo: that library was next to use the dead context"
+    if not asserts:
+        yield (
+            "the log has no line that says which check failed; CUDA writes those to the "
+            "process's stderr, which for a notebook is the Jupyter server's log"
+        )
+    if errors.failure and (frames := errors.failure.frames):
+        yield _on_the_traceback(frames, asserts)
+    yield _NEXT_STEP
+
+
+def _on_the_traceback(frames: Sequence[Frame], asserts: Sequence[DeviceAssert]) -> str:
+    own = wording.own_frame(frames) or frames[-1]
+    place, source = wording.place(own.file, own.line), frames[-1].source
+    names = {op.removeprefix("aten.").strip("_") for entry in asserts for op in entry.ops}
+    called = {name.strip("_") for name in re.findall(r"\b(\w+)\(", source)}
+    if "cross_entropy" in names:
+        names |= {"cross_entropy_loss", "nll_loss_nd", "nll_loss2d"}
+    if names & called or ("index_put" in names and re.search(r"[\w)]\[[^\]]*[A-Za-z]", source)):
+        return f"the traceback's line ({place}) reaches an operator that fits, and may be at fault"
+    return (
+        f"the traceback's line ({place}) is probably innocent: launches are asynchronous, so "
+        "the error surfaces at a later call, unless `CUDA_LAUNCH_BLOCKING=1` was set"
+    )

@@ -1,0 +1,79 @@
+"""From a log as it was saved or pasted, to plain lines, in bounded memory."""
+
+from __future__ import annotations
+
+import codecs
+import html
+import re
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+BLOCK = 1 << 18
+_COLOUR = re.compile(
+    r"(?:\x1b|\\u001[bB]|\\x1b|\\033|\^\[|\u241b)\[[\d;?]{0,20}[A-Za-z]|\x1b\][^\x07\n]{0,200}\x07"
+)
+_ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|nbsp|#\d{2,3}|#x[\da-fA-F]{2});")
+# Backslashes that JSON or Markdown put before a character, and JSON's own escapes.
+_ESCAPE = re.compile(r'\\(?:u(00[2-7][\da-fA-F])|([_\[\]*<>&`"]))')
+_TYPOGRAPHY = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\r", "\"\"'' \n", "\x00\ufeff")
+# What loggers, launchers and quoting put before each line.
+_PREFIX = re.compile(
+    r"(?:[ \t]{0,40}(?:>(?![=\d])|\[(?:rank|default)\d+\]:|\[\d+,\d+\]<std\w+>:"
+    r"|\(\w+ pid=\d+[^)]{0,40}\)"
+    r"|\d{1,4}: "
+    r"|\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d[\d.,]{0,10}"
+    r"(?:Z|[+-]\d\d:?\d\d)?\]?:?) ?){1,6}"
+)
+
+
+def decoded(file: IO[bytes]) -> Iterator[str]:
+    """A file's text in blocks. The encoding is told from its first bytes; UTF-8 is the default."""
+    data = file.read(BLOCK)
+    decoder = codecs.getincrementaldecoder(_encoding(data))("replace")
+    while data:
+        yield decoder.decode(data)
+        data = file.read(BLOCK)
+    yield decoder.decode(b"", final=True)
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 4 > min(even, odd):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def paragraphs(blocks: Iterable[str]) -> Iterator[str]:
+    """Cleaned text that ends at line ends. An enormous line is broken up, between asserts."""
+    rest = ""
+    for block in blocks:
+        text = rest + block
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if len(text) - end > BLOCK:
+            last_assert = text.rfind("failed.", -4000)
+            end = last_assert + len("failed.") if last_assert > 0 else len(text) - 4000
+        rest = text[end:]
+        yield cleaned(text[:end])
+    yield cleaned(rest)
+
+
+def cleaned(text: str) -> str:
+    """The text without colours, entities, escapes or typographic quotes."""
+    text = _COLOUR.sub("", text)
+    if not text.isascii() or "\r" in text or "\x00" in text:
+        text = text.translate(_TYPOGRAPHY)
+    if "&" in text:
+        for _ in range(2):  # forums escape what was already escaped
+            text = _ENTITY.sub(lambda match: html.unescape(match[0]), text)
+    if "\\" in text:
+        text = _ESCAPE.sub(lambda match: match[2] or chr(int(match[1], 16)), text)
+    return text
+
+
+def without_prefix(line: str) -> str:
+    prefix = _PREFIX.match(line)
+    return line[prefix.end() :] if prefix else line

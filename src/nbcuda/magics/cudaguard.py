@@ -1,0 +1,107 @@
+"""The ``%cudaguard`` magic."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+from IPython.core.magic import Magics, line_magic, magics_class
+
+from nbcuda import views
+from nbcuda.report import Report, remember, text, wording
+
+if TYPE_CHECKING:
+    from nbcuda.checking import Guard, Violation
+
+
+@magics_class
+class CudaGuard(Magics):
+    """Checks every cell in the notebook's own process."""
+
+    shell: InteractiveShell
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._on = False
+        self._running: tuple[Guard, ExecutionInfo] | None = None
+        self._error: BaseException | None = None
+        self._warned: set[str] = set()
+        super().__init__(shell)
+
+    def start(self) -> None:
+        self.shell.events.register("pre_run_cell", self._before_cell)
+        self.shell.events.register("post_run_cell", self._after_cell)
+
+    def stop(self) -> None:
+        self._switch_off()
+        self.shell.events.unregister("pre_run_cell", self._before_cell)
+        self.shell.events.unregister("post_run_cell", self._after_cell)
+
+    @line_magic
+    def cudaguard(self, line: str) -> None:
+        """``%cudaguard on|off``: check every later cell here, in the notebook's own process.
+
+        Nothing is copied, the cells' results are kept, and ``%debug`` works. An assert in code
+        that can't be checked still ruins the CUDA context; `%%cudacheck` contains those too.
+        """
+        word = line.partition("#")[0].strip()
+        if word == "on":
+            import nbcuda.checking  # noqa: F401 (so that this cell is the one to wait for torch)
+
+            self._on = True
+        elif word == "off":
+            self._switch_off()
+        elif word:
+            raise UsageError(f"%cudaguard takes on or off, not `{word}`")
+        print(f"the guard is {'on for later cells' if self._on else 'off'}")
+
+    def _switch_off(self) -> None:
+        self._on = False
+        if self._running:
+            self._running[0].stop()
+            self._running = self._error = None
+
+    def _before_cell(self, info: ExecutionInfo) -> None:
+        # A magic such as %%capture runs a cell within a cell.
+        if (
+            self._on
+            and not self._running
+            and not (info.raw_cell or "").lstrip().startswith("%%cudacheck")
+        ):
+            from nbcuda.checking import Guard
+
+            guard = Guard(on_violation=_shorten_traceback)
+            guard.start()
+            self._running = guard, info
+
+    def _after_cell(self, result: ExecutionResult | None) -> None:
+        if not self._running:
+            return
+        guard, outermost = self._running
+        # %%capture keeps the failure of the cell within it to itself.
+        if result and result.error_in_exec and not guard.finding_in(self._error):
+            self._error = result.error_in_exec
+        if result and result.info is not outermost:
+            return
+        error, self._error, self._running = self._error, None, None
+        guard.stop()
+        report = guard.report(error)
+        if error:
+            guard.annotate(error)
+        # A cell that merely looks at the last report must not replace it.
+        if report.calls_checked or report.status == "device_error" or self._is_news(report):
+            remember(report)
+        if self._is_news(report):
+            views.show(report)
+        self._warned = set(report.warnings) | (self._warned if len(self._warned) < 100 else set())
+
+    def _is_news(self, report: Report) -> bool:
+        hinted = report.error and report.error.causes
+        return bool(report.findings or hinted or set(report.warnings) - self._warned)
+
+
+def _shorten_traceback(violation: Violation) -> None:
+    """The report follows, and has the stack."""
+    line = f"\x1b[31mViolation\x1b[0m: {text.printable(wording.headline(violation.report))}"
+    renderable: Any = violation
+    renderable._render_traceback_ = [line].copy

@@ -1,0 +1,144 @@
+"""The child of ``nbcuda run``: ``RESULT TRACE (SCRIPT | -m MODULE) [ARGS]``.
+
+It runs the program as Python would, and writes a report to the file RESULT. The checks start when
+the program imports torch, so that whatever it sets before that still takes effect.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import runpy
+import sys
+import threading
+import types
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nbcuda._imports import when_imported
+from nbcuda.process import stacks
+from nbcuda.report import Failure, Report, ranks
+
+if TYPE_CHECKING:
+    from nbcuda.checking import Guard, Violation
+
+# How long a rank may go on handling a violation, as in a `finally` that waits at a barrier.
+_UNWIND_SECONDS = 5
+
+
+class _Run:
+    def __init__(self, result: Path, trace: bool) -> None:
+        self.error: BaseException | None = None
+        self._result, self._trace = result, trace
+        self._guard: Guard | None = None
+        self._pid = os.getpid()
+        self._ended_at: str | None = None
+        self._unwinding: threading.Timer | None = None
+
+    def start_checks(self) -> None:
+        from nbcuda.checking import Guard
+
+        self._guard = Guard(trace=self._trace, on_violation=self._violated)
+        self._guard.start()
+
+    def failed(self, error: BaseException) -> bool:
+        """Note what ended the program. True if the report tells of it better than a traceback."""
+        self.error = error
+        found = self._guard is not None and self._guard.finding_in(error) is not None
+        self._ended_at = self._ended_at if found else ranks.now()
+        if self._guard:
+            self._guard.annotate(error)
+        self.write()
+        return found and os.getpid() == self._pid and not isinstance(error, SystemExit)
+
+    def write(self, error: BaseException | None = None) -> None:
+        if os.getpid() != self._pid:
+            return
+        error = error or self.error
+        if self._guard:
+            report = self._guard.report(error)
+        elif error:
+            failure = Failure(type=type(error).__name__, message=str(error))
+            interrupted = isinstance(error, KeyboardInterrupt)
+            report = Report(status="interrupted" if interrupted else "error", error=failure)
+        else:
+            report = Report(status="ok")
+        environment = replace(report.environment, ended_at=self._ended_at)
+        replace(report, environment=environment).save(self._result)
+
+    def finish(self) -> None:
+        self.write()
+        if self._guard:
+            self._guard.stop()
+
+    def _violated(self, violation: Violation) -> None:
+        self._ended_at = ranks.now()
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            if self._unwinding:
+                self._unwinding.cancel()
+            self._unwinding = threading.Timer(
+                _UNWIND_SECONDS, self._if_stuck, [threading.get_ident()]
+            )
+            self._unwinding.daemon = True
+            self._unwinding.start()
+
+    def _if_stuck(self, thread: int) -> None:
+        """Report a violation that is still being handled, so that the supervisor ends this rank."""
+        handled = sys._current_exceptions().get(thread)
+        error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+        if self._guard and self._guard.finding_in(error):
+            self.write(error)
+
+
+def _execute(program: Sequence[str]) -> None:
+    if program[0] == "-m":
+        sys.argv[:] = program[1:]
+        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        return
+    sys.argv[:] = program
+    path = os.path.abspath(program[0])
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    if os.path.isdir(path) or path.endswith((".pyz", ".zip", ".pyc")):
+        runpy.run_path(program[0], run_name="__main__")
+        return
+    # runpy would take the module away again, while threads and exit handlers still need it.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = path
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+
+
+def _print_traceback(error: BaseException) -> None:
+    trace = error.__traceback__
+    while trace and (
+        trace.tb_frame.f_globals is globals() or trace.tb_frame.f_globals is vars(runpy)
+    ):
+        trace = trace.tb_next
+    sys.excepthook(type(error), error.with_traceback(trace), trace)
+
+
+def main(result: str, trace: str, *program: str) -> None:
+    run = _Run(Path(result), trace == "1")
+    stacks.record(Path(result).parent, on_request=False)
+    atexit.register(run.finish)  # after the program's threads and its own exit handlers
+    try:
+        with when_imported("torch", run.start_checks):
+            _execute(program)
+    except SystemExit as exit:
+        if exit.code not in (None, 0):
+            run.failed(exit)
+        raise
+    except BaseException as error:
+        if not run.failed(error):
+            _print_traceback(error)
+        if isinstance(error, KeyboardInterrupt):
+            sys.excepthook = lambda *_: None
+            raise  # Python then ends by SIGINT, as a shell expects
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    _this_module = sys.modules["__main__"]  # kept alive while the program takes its name
+    main(*sys.argv[1:])
