@@ -13,12 +13,13 @@ from nbcuda.views.inspector.scene import Scene
 
 
 def others(tensor: torch.Tensor) -> dict[str, Callable[[], object]]:
-    """The other tools that are installed, each doing the most that it offers."""
+    """The other tools that are installed."""
     found: dict[str, Callable[[], object]] = {}
     with contextlib.suppress(ImportError):
-        from lovely_tensors import lovely
+        from lovely_tensors import lovely, plot
 
-        found["lovely-tensors"] = lambda: str(lovely(tensor, color=False))
+        found["lovely-tensors, text"] = lambda: str(lovely(tensor, color=False))
+        found["lovely-tensors, plot"] = lambda: plot(tensor).fig
     with contextlib.suppress(ImportError):
         import treescope
 

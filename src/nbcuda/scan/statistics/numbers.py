@@ -99,8 +99,8 @@ class Floats:
 
     def cells(self, wide: Tensor, power: int, first: int) -> Tensor:
         # Scaled down, a tiny negative value would underflow to zero, which is in the next cell.
-        scaled = _shifted(wide.floor() if power > 0 else wide, -power)
-        return scaled.floor().sub_(first)
+        scaled = _shifted(wide.floor() if power >= 0 else wide, -power)
+        return scaled.floor_().sub_(first)
 
     def cell_start(self, cell: int, power: int) -> int:
         return self.scale.ceil(math.ldexp(cell, power))

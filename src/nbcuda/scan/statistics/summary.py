@@ -146,7 +146,7 @@ class _Spread:
     def _deviate(self, wide: Tensor, repeats: int) -> None:
         survey = self._survey
         away, power = survey.numbers.deviations(wide, self._centre, survey.largest)
-        total, squares = torch.stack((away.sum(), away.square_().sum())).tolist()
+        total, squares = torch.stack((away.sum(), away.dot(away))).tolist()
         unit = Fraction(2) ** power
         self._sum += Fraction(total) * unit * repeats
         self._squares += Fraction(squares) * unit**2 * repeats

@@ -149,7 +149,11 @@ function menu(label, options, chosen, choose) {
 }
 
 function field(label, value, enter) {
-  const input = control("input", label, { value, onchange: () => enter(input.value) });
+  let sent = value;
+  const submit = () => input.value !== sent && enter((sent = input.value));
+  // In a JupyterLab output, Enter alone fires no change event.
+  const onkeydown = (event) => void (event.key === "Enter" && submit());
+  const input = control("input", label, { value, onchange: submit, onkeydown });
   input.style.width = `${Math.max(value.length, 2) + 2.5}ch`;
   return input;
 }
