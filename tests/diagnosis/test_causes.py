@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 from support.cells import fresh_namespace, only_finding, report_of
 
 import nbcuda
+from nbcuda.diagnosis import causes
+from nbcuda.diagnosis.causes import lessons
 
 
 @pytest.mark.parametrize(
@@ -47,6 +51,11 @@ def test_following_the_fix_works_and_keeps_every_class(labels, classes, id):
     assert best.id == id
     assert report_of(f"y = {best.fix.split('`')[-2]}\n{loss}", namespace).status == "ok"
     assert namespace["y"].unique().tolist() == [0, 1]
+
+
+def test_each_cause_names_a_lesson_that_teaches_it():
+    for id, _, _ in causes.JUDGES:
+        assert id in (Path(__file__).parents[2] / lessons.LESSONS[id]).read_text("utf-8")
 
 
 def test_names_are_no_evidence():

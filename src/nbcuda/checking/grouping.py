@@ -12,7 +12,7 @@ from torch import Tensor
 from nbcuda import scan
 from nbcuda.checking.interception import Fault
 from nbcuda.diagnosis import number
-from nbcuda.report import Bin, Finding, Histogram
+from nbcuda.report import Bin, Cause, Finding, Histogram
 
 _MAX_OFFENDERS = 100
 _MAX_ROWS = 100_000
@@ -43,6 +43,7 @@ def merge(first: Finding, later: Finding) -> Finding:
     rows = sorted({*first.dataset_rows, *later.dataset_rows})[:_MAX_ROWS]
     merged = dataclasses.replace(
         first,
+        causes=first.causes if first.failed_calls > 1 else _of_first_call(first.causes),
         count=first.count + later.count,
         failed_calls=first.failed_calls + 1,
         values_checked=(first.values_checked or math.prod(first.shape)) + math.prod(later.shape),
@@ -55,6 +56,13 @@ def merge(first: Finding, later: Finding) -> Finding:
         merged,
         offenders=(first.offenders + later.offenders)[:_MAX_OFFENDERS],
         histogram=_joined(first.histogram.bins + later.histogram.bins),
+    )
+
+
+def _of_first_call(causes: Sequence[Cause]) -> tuple[Cause, ...]:
+    return tuple(
+        dataclasses.replace(cause, evidence=f"in the first failing call, {cause.evidence}")
+        for cause in causes
     )
 
 

@@ -106,11 +106,16 @@ class Frame:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """A likely reason for a finding: what was seen, and what to change."""
+    """A likely reason for a finding: what was seen, and what to change.
+
+    Attributes:
+        lesson: The notebook of nbcuda's course that teaches it, from the repository's root.
+    """
 
     id: str
     evidence: str
     fix: str
+    lesson: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,8 @@ def headline(report: Report) -> str:
     """The outcome in one line."""
     if report.findings:
         return report.findings[0].message
+    if report.source == "log" and (report.device_asserts or report.status == "ok"):
+        return _log_headline(report.device_asserts)
     if report.status == "ok":
         checked = f"{counted(report.calls_checked, 'call')} checked, nothing out of range"
         return "; ".join([checked, *report.notes])
@@ -38,6 +40,13 @@ def headline(report: Report) -> str:
     if report.status in ("crashed", "timeout", "interrupted"):
         return first_line or f"the run ended with {report.error.type}"
     return f"{report.error.type}: {first_line}".removesuffix(": ")
+
+
+def _log_headline(asserts: Sequence[DeviceAssert]) -> str:
+    if not asserts:
+        return "the log holds no device-side assert"
+    meaning = asserts[0].meaning or "nbcuda does not know its condition"
+    return f"a device-side assert fired: {meaning}"
 
 
 def own_frame(frames: Sequence[Frame]) -> Frame | None:
@@ -84,18 +93,22 @@ def notes(finding: Finding) -> Iterator[str]:
         f"checked {scanned}{argument} of `{finding.op}`{where}: "
         f"{finding.dtype} {list(finding.shape)} on {finding.device}"
     )
+    if finding.causes and (lesson := finding.causes[0].lesson):
+        yield f"the lesson on this cause is `{lesson}`"
 
 
 def tally(finding: Finding) -> str:
     """How many values are out of range, and where the first is."""
     total = finding.values_checked or math.prod(finding.shape)
     what = finding.quantity or ("indices" if finding.kind == "index" else "values")
-    if not is_named(finding):
+    if finding.quantity or (finding.expression and not is_named(finding)):
         what += f" {'of' if finding.quantity else 'in'} `{subject(finding)}`"
+    if total == 1:
+        return f"the only one of the {what} is out of range"
     sentence = f"{finding.count:,} of {total:,} {what} {'is' if finding.count == 1 else 'are'}"
     sentence += " out of range"
     if finding.failed_calls > 1:
-        sentence += f", in {finding.failed_calls:,} calls"
+        sentence += f", in the {finding.failed_calls:,} calls that failed"
     if not finding.offenders:
         return sentence
     first = element(finding, finding.offenders[0].position)
@@ -181,7 +194,12 @@ def failure_headline(report: Report) -> str:
 
 def failure_notes(report: Report) -> Iterator[str]:
     """The asserts that fired, and what the headline leaves out of the error's message."""
-    yield from map(_assert_note, report.device_asserts)
+    for number, entry in enumerate(report.device_asserts):
+        yield _assert_note(entry)
+        if entry.meaning and (number or report.source != "log"):  # or the headline has said it
+            yield f"it means that {entry.meaning}"
+        if entry.usual_causes:
+            yield f"its usual causes are: {'; '.join(entry.usual_causes)}"
     if report.error:
         first, *rest = report.error.message.strip().splitlines() or [""]
         # Below its first line, CUDA's error only advises the blocking launch that was just made.
@@ -194,4 +212,5 @@ def _assert_note(entry: DeviceAssert) -> str:
     kernel = f" in `{entry.kernel}`" if entry.kernel else ""
     location = f" ({entry.location})" if entry.location else ""
     ops = f"; it is printed by {', '.join(entry.ops)}" if entry.ops else ""
-    return f"{condition} failed{kernel}{location}, {counted(entry.lines, 'time')}{ops}"
+    details = f", with the words: {entry.details}" if entry.details else ""
+    return f"{condition} failed{kernel}{location}, {counted(entry.lines, 'time')}{details}{ops}"

@@ -94,7 +94,7 @@ def padding_sentinel(e: Evidence) -> Verdict | None:
         if e.is_embedding and marker == e.size:
             fix = f"create {e.table} with `num_embeddings={e.size + 1}, padding_idx={marker}`"
         seen = (
-            f"{e.constant(marker)} fills up the ends of rows"
+            f"{e.constant(marker)} fills up the ends of rows, as padding does"
             if e.pads
             else f"{marker} is `pad_token_id`"
         )

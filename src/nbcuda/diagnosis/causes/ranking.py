@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from nbcuda.diagnosis.causes.lessons import with_lesson
 from nbcuda.diagnosis.evidence import Evidence
 from nbcuda.report import Cause
 
@@ -50,5 +51,5 @@ def likely_causes(evidence: Evidence) -> tuple[Cause, ...]:
     causes: dict[str, Cause] = {}
     for (weight, seen, fix), id in verdicts:
         if weight >= floor:
-            causes.setdefault(id, Cause(id=id, evidence=seen, fix=fix))
+            causes.setdefault(id, with_lesson(id, seen, fix))
     return tuple(causes.values())[:_MOST]

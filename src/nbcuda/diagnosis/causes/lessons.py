@@ -1,0 +1,26 @@
+"""Which notebook of the course teaches each cause."""
+
+from __future__ import annotations
+
+from nbcuda.report import Cause
+
+_TAUGHT_IN = {
+    "02-embeddings": (
+        "vocab_not_resized wrong_tokenizer sequence_too_long token_type_out_of_range "
+        "unseen_category negative_sentinel integer_overflow"
+    ),
+    "03-labels-and-losses": (
+        "labels_one_based too_few_classes labels_not_contiguous ignore_index_mismatch "
+        "mask_pixel_values logits_as_probabilities target_not_normalized"
+    ),
+    "04-the-tensor-that-shrank": "empty_source global_index_on_slice wrong_dim empty_sequence",
+    "05-from-nan-to-garbage": "garbage_index nan_input all_masked fp16_overflow",
+    "06-the-late-fault": "off_by_one padding_sentinel ids_not_remapped",
+}
+LESSONS = {
+    id: f"examples/notebooks/{name}.ipynb" for name, ids in _TAUGHT_IN.items() for id in ids.split()
+}
+
+
+def with_lesson(id: str, evidence: str, fix: str) -> Cause:
+    return Cause(id=id, evidence=evidence, fix=fix, lesson=LESSONS[id])
