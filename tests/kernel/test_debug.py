@@ -67,3 +67,10 @@ def test_the_report_says_why_it_did_not_open(notebook):
     cell = notebook.check("1 +* 2", "--debug", answers=["quit"])
     assert prompts(cell) == []
     assert "no line of your code raised" in cell.report.notes[0]
+
+
+def test_a_variable_that_was_not_copied_says_how_to_get_it(notebook):
+    notebook.define("vocabulary = labels = {}")
+    cell = notebook.check("1 / 0", "--debug", answers=["p vocabulary", "len(labels)", "typo", "q"])
+    assert re.findall(r"add `-i (\w+)`", cell.stdout) == ["vocabulary", "labels"]
+    assert "name 'typo' is not defined" in cell.stdout

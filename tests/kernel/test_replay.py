@@ -24,14 +24,17 @@ def test_cells_are_listed_and_then_run_quietly(notebook):
     assert [content["data"] for content in cell.contents("execute_result")] == [
         {"text/plain": "True"}
     ]
-    listing, _, rest = cell.stdout.partition("\r")
+    listing = cell.stdout
     assert f"In[{made.count}]" in listing
     assert f"In[{changed.count}]" in listing
-    assert f"replaying In[{changed.count}]" in rest
-    assert rest.endswith("\rheard\n")
+    *progress, last = (each["data"]["text/plain"] for each in cell.contents("update_display_data"))
+    assert f"replaying In[{changed.count}]" in progress[-1]
+    assert last == ""
+    assert "\r" not in cell.stdout
+    assert cell.stdout.endswith("\nheard\n")
     assert "unrelated" not in cell.stdout
     assert "noisenoise" not in cell.stdout
-    assert len(cell.displays) == 1
+    assert len(cell.displays) == 2  # The emptied progress line, and the report.
 
 
 def test_a_cell_that_writes_is_repeated_only_by_agreement(notebook):
@@ -120,11 +123,43 @@ def test_a_dead_context_is_noticed_and_its_variables_are_rebuilt(device):
             notebook.define(
                 "from unittest import mock\n"
                 "mock.patch('torch.cuda.is_initialized', return_value=True).start()\n"
-                f"mock.patch('torch.cuda.synchronize', side_effect={ASSERT}).start()"
+                f"mock.patch('torch.cuda.synchronize', side_effect={ASSERT}).start()\n"
+                "mock.patch('nbcuda.state.tensors._is_on_gpu', return_value=True).start()"
             )
         assert "%%cudacheck --replay" in notebook.define("%load_ext nbcuda").stderr
-        if device == "cuda":
-            refusal = notebook.check("table.tolist()").stderr
-            assert "`table`" in refusal
-            assert "--replay" in refusal
+        refusal = notebook.run("%%cudacheck\ntable.tolist()").stderr
+        assert "`table` can no longer be read; use `%%cudacheck --replay`" in refusal
         assert notebook.check("table.tolist()", "--replay").result == "[2.0, 2.0, 2.0]"
+        refused = notebook.run("%%cudacheck --replay -o table\ntable.add_(1)")
+        assert "nothing was run: `table` could not come back" in refused.stderr
+        assert refused.stdout == ""
+        assert "`-o` will fail if" in notebook.check("n = 1", "-o n").stderr
+        assert notebook.value("n") == 1
+
+
+def test_a_gpu_that_cannot_take_the_copies_stops_the_check(notebook):
+    notebook.define(
+        "from unittest import mock\nfrom nbcuda.state.footprints import Footprints\nn = 1"
+    )
+    notebook.define(
+        "huge = mock.patch.object(Footprints, 'gpu_bytes', return_value={'cuda:0': 2**50})\n"
+        "huge.start()"
+    )
+    try:
+        cell = notebook.check("print('ran', n)", "--replay")
+    finally:
+        notebook.define("huge.stop()")
+    assert "cuda:0" in cell.report.error.message
+    assert "`--device cpu`" in cell.report.error.message
+    assert "ran 1" not in cell.stdout
+
+
+def test_outputs_say_what_they_leave_behind_and_where_they_are(notebook):
+    notebook.define(
+        "model = torch.nn.Linear(1, 1); opt = torch.optim.SGD(model.parameters())\n"
+        "rows = [[n] for n in range(10**5)]\nfor p in model.parameters(): pass"
+    )
+    assert notebook.check("model.eval()", "-o model,opt").report.warnings == ()
+    detached, moved = notebook.check("model.eval()", "--device cpu -o model").report.warnings
+    assert detached == "`opt` still refers to the old `model`; use `-o model,opt`"
+    assert moved.startswith("`model` came back on the CPU")

@@ -45,6 +45,53 @@ def test_slow_or_writing_cells_are_a_concern(plan, source, seconds, concern):
     assert plan(source, seconds=seconds).cells[0].concern == concern
 
 
+@pytest.mark.parametrize(
+    ("call", "asks"),
+    [
+        ("logging.basicConfig(filename='log', filemode='w')", True),
+        ("logging.FileHandler('log')", True),
+        ("gzip.open('f.gz', 'wb')", True),
+        ("tarfile.open('f', 'w:gz')", True),
+        ("h5py.File(path, 'a')", True),
+        ("open(path, mode)", True),
+        ("Path('f').open('w')", True),
+        ("Path('f').rename('g')", True),
+        ("np.memmap('f')", True),
+        ("import shutil as sh; sh.move(a, b)", True),
+        ("sqlite3.connect('f')", True),
+        ("train_one_epoch(model)", True),
+        ("logging.basicConfig(level=10)", False),
+        ("gzip.open('f.gz', 'rb')", False),
+        ("Image.open(path)", False),
+        ("np.memmap('f', mode='r')", False),
+        ("text.replace('a', 'b'); df.rename(columns=names)", False),
+        ("from sklearn.model_selection import train_test_split; a, b = train_test_split(x)", False),
+        ("train_df.dropna(); train_loader()", False),
+    ],
+)
+def test_which_calls_need_agreement(plan, call, asks):
+    assert bool(plan(f"x = []; {call}", seconds=None).cells[0].concern) == asks
+
+
+@pytest.mark.parametrize(
+    ("source", "warns"),
+    [
+        ("np.random.default_rng().integers(9)", True),
+        ("np.random.default_rng(0).integers(9)", False),
+        ("train_test_split(x)", True),
+        ("torch.manual_seed(0); train_test_split(x)", True),
+        ("np.random.seed(0); train_test_split(x)", False),
+        ("train_test_split(x, random_state=0)", False),
+        ("next(iter(torch.utils.data.DataLoader(x, shuffle=True)))", True),
+        ("next(iter(torch.utils.data.DataLoader(x, shuffle=False)))", False),
+    ],
+)
+def test_random_numbers_that_cannot_be_repeated(plan, source, warns):
+    imports = "import torch, numpy as np; from sklearn.model_selection import train_test_split"
+    replay = plan(imports, f"x = []; {source}", seconds=None)
+    assert ["random numbers of In[2]" in each for each in replay.warnings] == [True] * warns
+
+
 def test_listing_shows_each_cell_and_its_concern(plan):
     assert plan("x = []", "y = 1", "x.append(1)\ntorch.save(x, 'x')").listing() == (
         "Replaying 2 cells to rebuild `x`:\n"

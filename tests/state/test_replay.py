@@ -99,6 +99,13 @@ CASES = {
         ],
         "x",
     ),
+    "exec": (["exec('x = torch.ones(2)')"], "x"),
+    "exec of built code": (["code = 'x = torch.ones(2)'", "exec(code)"], "x"),
+    "seeded generator": (
+        ["rng = np.random.default_rng(0)", "x = torch.tensor(rng.integers(9, size=9))"],
+        "x",
+    ),
+    "clock": (["import time; start = time.time_ns(); x = torch.ones(1)"], "x"),
     "star import": (["from math import *", "x = torch.ones(1) * pi"], "x"),
     "unrelated failure": ([X, "1 / 0  # fails"], "x"),
     "import in a failed cell": (["import math; 1 / 0  # fails", "x = torch.ones(1) * math.e"], "x"),
@@ -198,3 +205,27 @@ def test_only_what_is_lost_is_rebuilt_and_aliases_stay_aliases(dead):
 def test_tensor_from_a_failed_cell_cannot_be_rebuilt(dead):
     message = dead(["a = put(torch.ones(2)); 1 / 0  # fails"], "a", replay=True).there
     assert message.startswith("StateError: `a` cannot be rebuilt, because In[2], which created it")
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("a = np.full(3, os.getpid()); x = put(torch.tensor(a))", "`a` other values"),
+        (
+            "import pandas; a = pandas.DataFrame([os.getpid()]); x = put(torch.tensor(a[0]))",
+            "`a`",
+        ),
+        ("a = np.random.default_rng(); x = put(torch.tensor(a.integers(9, size=2)))", "`a`"),
+        ("x = put(torch.ones(os.getpid() % 1000))", "`x` other values"),
+    ],
+)
+def test_what_survives_shows_that_a_replay_went_differently(dead, source, named):
+    assert f"the replay gave {named}" in dead([source], "x.shape", replay=True).warnings[-1]
+
+
+def test_file_that_changed_since_it_was_read_is_named(dead):
+    write = "import time; time.sleep(0.02); open('n.txt', 'w').write('{}'); time.sleep(0.05)"
+    read = "x = put(torch.tensor([int(open('n' + '.txt').read())]))"
+    assert dead([write.format(1), read], "x.tolist()", replay=True).warnings == []
+    (warning,) = dead([write.format(1), read, write.format(2)], "x.tolist()", replay=True).warnings
+    assert warning.startswith("`n.txt` changed after In[3] first ran")

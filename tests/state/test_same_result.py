@@ -19,6 +19,27 @@ PYTHON = {
         "import functools\n@functools.lru_cache(7)\ndef f(n): return n and n + f(n - 1)",
         "f(4), f.cache_parameters()",
     ),
+    "what a cache remembers": (
+        "import functools as ft, random\n"
+        "draw = lambda *args, **kwargs: random.random()\n"
+        "fs = [ft.cache(draw), ft.lru_cache(4)(draw), ft.lru_cache(4, typed=True)(draw)]\n"
+        "use = lambda: [(f(), f(1), f((1, 2), 3), f(1, k=2, j=3)) for f in fs]\n"
+        "first = use()",
+        "use() == first, [f(5) for f in fs], fs[0].__wrapped__ is draw",
+    ),
+    "cache in its own closure": (
+        "import functools, random\ndef make():\n @functools.cache\n"
+        " def f(n): return n and random.random() + f(n - 1)\n return f\nf = make(); first = f(2)",
+        "f(2) == first, f(3)",
+    ),
+    "cached object that cannot move": (
+        "import functools\n@functools.cache\ndef f(): return (i for i in [1])\nf()",
+        "list(f())",
+    ),
+    "ids": (
+        "a, b = [], torch.ones(1); d = {0: 1, id(b): 2}; s = {id(a)}; ids = [id(b)]; n = id(a)",
+        "d[id(b)], list(d.values()), id(a) in s, ids == [id(b)], n == id(a)",
+    ),
     "source and label": (
         "import inspect\ndef f():\n    return 1  # why",
         "from nbcuda.state.notebook import Cells\n"

@@ -77,6 +77,10 @@ class Check:
             return Outcome(endings.interrupted())
         report = outcome.report
         warnings = (*self._replay.warnings, *inputs.warnings, *report.warnings)
+        if report.status == "ok" and job.outputs:
+            copied = (*inputs.names, *self._replay.names)
+            warnings += tuple(state.alias_warnings(self._shell, job.outputs, copied))
+            warnings += tuple(state.cpu_warnings(outcome.values if job.device == "cpu" else {}))
         notes = (*report.notes, *self._notes(job, report))
         report = replace(report, warnings=tuple(dict.fromkeys(warnings)), notes=notes)
         return Outcome(report, outcome.values if report.status == "ok" else {})
@@ -96,6 +100,9 @@ class Check:
         defined = self._shell.user_ns
         kept = [name for name in job.outputs if name in defined and not _mentions(job.cell, name)]
         include = (*job.inputs, *kept)
+        if job.outputs and job.device != "cpu" and state.context_is_dead():
+            notice = state.dead_context_notice(self._shell, job.cell, job.outputs)
+            self._front_end.write("stderr", f"nbcuda: {notice}\n")
         replay = None
         if job.replay:
             self._replay = replay = state.plan_replay(self._shell, self._log, job.cell, include)
@@ -116,6 +123,7 @@ class Check:
             "replay": [(cell.count, cell.source) for cell in self._replay.cells],
             "checks": {"trace": job.trace, "keep_going": job.keep_going},
             "debug": job.debug and front_end.allows_input,
+            "variables": state.variable_names(self._shell) if job.debug else [],
         }
         self._worker = self._spare.take()
         # A spare can still die on its way to being ready, of an import that the cell doesn't need.

@@ -9,9 +9,11 @@ from nbcuda.state.errors import ContextLost, StateError
 from nbcuda.state.gpu import context_is_dead, memory_problem
 from nbcuda.state.inputs import pack_inputs
 from nbcuda.state.modules import modules_to_preload
+from nbcuda.state.notebook import variable_names
 from nbcuda.state.outputs import pack_outputs, unpack_outputs
 from nbcuda.state.parcel import Parcel
 from nbcuda.state.replay import CellLog, Replay, ReplayCell, plan_replay
+from nbcuda.state.returns import alias_warnings, cpu_warnings, dead_context_notice
 
 __all__ = [
     "CellLog",
@@ -20,7 +22,10 @@ __all__ = [
     "Replay",
     "ReplayCell",
     "StateError",
+    "alias_warnings",
     "context_is_dead",
+    "cpu_warnings",
+    "dead_context_notice",
     "memory_problem",
     "modules_to_preload",
     "pack_inputs",
@@ -29,4 +34,5 @@ __all__ = [
     "redirect_to_cpu",
     "unpack_inputs",
     "unpack_outputs",
+    "variable_names",
 ]

@@ -58,7 +58,7 @@ def unpack_inputs(
         with loader.active():
             _load_variables(loader, steps[:given])
         steps = steps[given:]
-        with replay.running(shell):
+        with replay.running(shell, loader.warnings):
             rebuild()
         preamble.surroundings.apply()
     shell.user_ns.update({name: Placeholder(why) for name, why in preamble.left_behind.items()})

@@ -182,14 +182,3 @@ def _reduce_builtin(packer: Packer, function: Any) -> Reduction:
 @reduces("builtins.method")
 def _reduce_method(packer: Packer, method: Any) -> Reduction:
     return type(method), (method.__func__, method.__self__)
-
-
-@reduces("functools._lru_cache_wrapper")
-def _reduce_cached(packer: Packer, cached: Any) -> Reduction:
-    if is_importable(cached):
-        return NotImplemented
-    return _cache_again, (cached.__wrapped__, cached.cache_parameters())
-
-
-def _cache_again(function: Any, parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)

@@ -91,7 +91,7 @@ class Footprints:
         if issubclass(cls, _OPAQUE) or is_live(cls):
             return ()
         footprint.type_names.add(cls.__name__)
-        footprint.has_module |= _is_a(cls, "torch.nn", "Module")
+        footprint.has_module |= is_a(cls, "torch.nn", "Module")
         if cls is FunctionType:
             if obj.__globals__ is self.shell.user_global_ns:
                 footprint.usages.append(code_usage(obj.__code__))
@@ -102,7 +102,7 @@ class Footprints:
                 return ()
             footprint.classes.add(obj)
             return [*obj.__bases__, *(v for k, v in vars(obj).items() if not _is_bookkeeping(k))]
-        if issubclass(cls, _CONTAINERS) or cls.__dictoffset__ or _is_a(cls, "torch", "Generator"):
+        if issubclass(cls, _CONTAINERS) or cls.__dictoffset__ or is_a(cls, "torch", "Generator"):
             footprint.mutable.add(id(obj))
         return [cls, *gc.get_referents(obj), *_hidden_parts(obj, footprint)]
 
@@ -111,20 +111,20 @@ def _is_bookkeeping(name: str) -> bool:
     return name.startswith(("__annot", "__dataclass", "_abc_"))
 
 
-def _is_a(cls: type, module: str, name: str) -> bool:
+def is_a(cls: type, module: str, name: str) -> bool:
     return issubclass(cls, getattr(sys.modules.get(module), name, ()))
 
 
 def _hidden_parts(obj: Any, footprint: Footprint) -> Iterable[object]:
     """What the garbage collector does not see, because C++ or NumPy holds it."""
     cls = type(obj)
-    if _is_a(cls, "numpy", "ndarray"):
+    if is_a(cls, "numpy", "ndarray"):
         if obj.base is None and obj.nbytes:
             footprint.mutable.add(("cpu", obj.ctypes.data))
         return [obj.base, *(obj.flat if obj.dtype == object else ())]
-    if _is_a(cls, "torch.jit", "ScriptModule"):
+    if is_a(cls, "torch.jit", "ScriptModule"):
         return [*obj.parameters(), *obj.buffers()]
-    if _is_a(cls, "torch", "Tensor") or _is_a(cls, "torch", "UntypedStorage"):
+    if is_a(cls, "torch", "Tensor") or is_a(cls, "torch", "UntypedStorage"):
         from nbcuda.state.tensors import note_memory
 
         return note_memory(obj, footprint)

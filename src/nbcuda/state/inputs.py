@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING
 
-from nbcuda.state import loading, modules, notebook, patches, registries
+from nbcuda.state import identities, loading, modules, notebook, patches, registries
 from nbcuda.state.arrival import Preamble, apply_patch
 from nbcuda.state.errors import ContextLost, StateError, summarize
 from nbcuda.state.footprints import Footprints
@@ -122,6 +122,13 @@ class _Collector:
             self._pack_calls(self._rules())
             if not self._optional:
                 break
+        if "id" in self._identifiers:
+            sent = {
+                step.name: self._shell.user_ns[step.name]
+                for step in self._packer.steps
+                if step.name
+            }
+            self._pack_calls(identities.renumberings(self._packer, sent))
         if self._computed:
             self._leave_the_rest_behind()
         surroundings = Surroundings.capture()

@@ -29,6 +29,10 @@ def is_variable(shell: InteractiveShell, name: str) -> bool:
     return name not in _PROVIDED or shell.user_ns_hidden.get(name) is not shell.user_ns[name]
 
 
+def variable_names(shell: InteractiveShell) -> list[str]:
+    return [name for name in shell.user_ns if is_variable(shell, name) and not is_history(name)]
+
+
 def to_python(shell: InteractiveShell, cell: str) -> str:
     try:
         return str(shell.transform_cell(cell))

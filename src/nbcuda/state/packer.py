@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from nbcuda.state import definitions, loading, objects
+from nbcuda.state import caches, definitions, loading, objects  # noqa: F401 (adds a reducer)
 from nbcuda.state.errors import Placeholder, Unmovable, summarize
 from nbcuda.state.memory import Region
 from nbcuda.state.modules import is_installed

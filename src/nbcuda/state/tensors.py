@@ -77,6 +77,16 @@ def note_memory(obj: Any, footprint: Footprint) -> list[object]:
         return [obj.grad if obj.is_leaf else None, obj._base, obj._backward_hooks]
 
 
+def read_sample(tensor: torch.Tensor, step: int, *, context_dead: bool) -> Any:
+    """Every so many elements, as a NumPy array. None if they cannot be read."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not is_plain or tensor.is_meta or (context_dead and _is_on_gpu(tensor)):
+        return None
+    positions = torch.arange(0, tensor.numel(), step, device=tensor.device)
+    sample = tensor.detach().take(positions).cpu()
+    return (sample.double() if sample.is_floating_point() else sample).numpy()
+
+
 def _is_on_gpu(obj: Any) -> bool:
     return obj.device.type not in ("cpu", "meta")
 

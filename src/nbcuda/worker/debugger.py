@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bdb
 import contextlib
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -41,10 +42,11 @@ class PostMortem:
                 return cls(entries, own[-1])
         return None
 
-    def interact(self) -> None:
+    def interact(self, variables: Collection[str]) -> None:
+        """`variables` are the notebook's, whether or not they were copied."""
         from nbcuda.checking import Guard
 
-        debugger = _Debugger(self._start)
+        debugger = _Debugger(self._start, variables)
         debugger.reset()
         # Trying the bad call again would otherwise fire the assert, and lose every tensor.
         guard = Guard()
@@ -58,9 +60,16 @@ class PostMortem:
 class _Debugger(Pdb):
     """Starts in a given frame. The library's frames below it are a `down` away."""
 
-    def __init__(self, start: FrameType) -> None:
+    def __init__(self, start: FrameType, variables: Collection[str]) -> None:
         super().__init__()
         self._start = start
+        self._variables = variables
+
+    def error(self, msg: str) -> None:
+        missing = re.match(r"NameError: name '(\w+)' is not defined", msg)
+        if missing and (name := missing[1]) in self._variables:
+            msg = f"{missing[0]} here: the notebook's `{name}` was not copied; add `-i {name}`"
+        super().error(msg)
 
     def get_stack(self, *args: Any) -> tuple[list[tuple[FrameType, int]], int]:
         stack, index = super().get_stack(*args)

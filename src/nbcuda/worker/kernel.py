@@ -52,7 +52,7 @@ class WorkerKernel(IPythonKernel):
         reply = {"status": "ok", "execution_count": self._job["count"], "payload": []}
         if self._post_mortem:
             with self._taking_input(allow_stdin), self._on_device():
-                self._post_mortem.interact()
+                self._post_mortem.interact(self._job["variables"])
             return reply
         from nbcuda.worker.replay import ReplayFailed
         from nbcuda.worker.watch import Watch

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Coroutine, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -28,19 +29,16 @@ class ReplayFailed(Exception):
 def replay(shell: WorkerShell, cells: Sequence[tuple[int, str]], context_dead: bool) -> list[str]:
     """Run each count's source, and return the checks' warnings. Raises ReplayFailed."""
     warnings: list[str] = []
-    for done, (count, source) in enumerate(cells, start=1):
-        with (
-            _showing(f"replaying In[{count}], {done} of {len(cells)}"),
-            _quiet(shell),
-            shell.as_earlier_cell(count, source),
-            Watch(shell, source) as watch,
-        ):
-            shell.run_cell(source)
-        report = watch.report()
-        if report.status != "ok":
-            notes = _explain(report, count, context_dead)
-            raise ReplayFailed(replace(report, notes=tuple(notes)), watch.culprit)
-        warnings += report.warnings
+    with _progress(shell) as show:
+        for done, (count, source) in enumerate(cells, start=1):
+            show(f"replaying In[{count}], {done} of {len(cells)}")
+            with _quiet(shell), shell.as_earlier_cell(count, source), Watch(shell, source) as watch:
+                shell.run_cell(source)
+            report = watch.report()
+            if report.status != "ok":
+                notes = _explain(report, count, context_dead)
+                raise ReplayFailed(replace(report, notes=tuple(notes)), watch.culprit)
+            warnings += report.warnings
     return warnings
 
 
@@ -57,12 +55,21 @@ def _explain(report: Report, count: int, context_dead: bool) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _showing(progress: str) -> Iterator[None]:
-    print(f"\r{progress}", end="", flush=True)
+def _progress(shell: WorkerShell) -> Iterator[Callable[[str], None]]:
+    """One display, emptied at the end. Text erased with carriage returns stays in a saved file."""
+    transient = {"display_id": uuid.uuid4().hex}
+    shown = False
+
+    def show(line: str) -> None:
+        nonlocal shown
+        shell.display_pub.publish({"text/plain": line}, transient=transient, update=shown)
+        shown = True
+
     try:
-        yield
+        yield show
     finally:
-        print(f"\r{' ' * len(progress)}\r", end="", flush=True)
+        if shown:
+            show("")
 
 
 @contextlib.contextmanager

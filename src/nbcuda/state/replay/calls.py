@@ -7,8 +7,9 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state.names import parse
-from nbcuda.state.replay import vocabulary
+from nbcuda.state.footprints import is_a
+from nbcuda.state.names import WORD, parse
+from nbcuda.state.replay import effects, vocabulary
 from nbcuda.state.replay.lineage import Definition, Value, closure, contents
 
 if TYPE_CHECKING:
@@ -30,7 +31,11 @@ def follow_call(flow: Flow, call: ast.Call) -> set[Value]:
     arguments |= {keyword.arg or "**": flow.visit(keyword.value) for keyword in call.keywords}
     given = set().union(*arguments.values())
     library = next((owner.module for owner in owners if owner.module), None)
-    flow.needs[-1].calls.add(_describe(call, path, library))
+    _note_effects(flow, call, owners, library)
+    if path in ("exec", "eval") and not owners:
+        _evaluate(flow, call, arguments.get(0, set()), binds=path == "exec")
+    if name in ("iter", "enumerate", "list", "tqdm", "zip"):
+        _note_shuffling(flow, given)
     flow.change(arguments.get("out", set()) | arguments.get("generator", set()))
     if any(k.arg == "inplace" and ast.unparse(k.value) != "False" for k in call.keywords):
         flow.change(owners | arguments.get(0, set()), deep=False)
@@ -54,6 +59,7 @@ def follow_call(flow: Flow, call: ast.Call) -> set[Value]:
 def follow_iteration(flow: Flow, source: ast.AST) -> None:
     """Looping over an iterator uses it up."""
     value = flow.lookup(source.id) if isinstance(source, ast.Name) else None
+    _note_shuffling(flow, {value} if value else set())
     if value and hasattr(type(_live(flow, value)), "__next__"):
         flow.change([value], deep=False)
 
@@ -85,16 +91,42 @@ def _has_call(node: ast.AST) -> bool:
     return any(isinstance(part, ast.Call) for part in ast.walk(node))
 
 
-def _describe(call: ast.Call, path: str, library: str | None) -> str:
-    """The call's name, marked with ``()`` if only its arguments show that it writes."""
-    options = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}
-    if path.rpartition(".")[2] == "open":
-        modes = [options.get("mode", ""), *map(ast.unparse, call.args[path == "open" :][:1])]
-        if any(set(mode) <= set("'rwaxbt+") and set(mode) & set("wax+") for mode in modes):
-            return f"{path}()"
-    if options.get("download") == "True":
-        return f"{path}()"
-    return library if library and path and "." not in path else path
+def _note_effects(flow: Flow, call: ast.Call, owners: set[Value], library: str | None) -> None:
+    needs, path = flow.needs[-1], _dotted(call.func)
+    is_function = library is not None and not _has_call(call.func)
+    _, dot, rest = path.partition(".")
+    label = library if library and is_function and not dot else path
+    function = f"{library}{dot}{rest}" if is_function else path
+    needs.calls.add(label)
+    is_method = isinstance(call.func, ast.Attribute) and not dot
+    if effects.writes(call, f".{function}" if is_method else function):
+        needs.writers.add(label)
+    package = (library or "").partition(".")[0] if is_function else None
+    if not is_function and path.endswith("sample"):  # Of a DataFrame, or of a distribution.
+        packages = {type(_live(flow, owner)).__module__.partition(".")[0] for owner in owners}
+        package = min(({library} | packages) & {"pandas", "torch"}, key=str, default=None)
+    effects.note_randomness(needs, call, function.rpartition(".")[2], package)
+
+
+def _note_shuffling(flow: Flow, sources: set[Value]) -> None:
+    for obj in (_live(flow, value) for value in sources):
+        if is_a(type(obj), "torch.utils.data", "DataLoader") and obj.generator is None:
+            flow.needs[-1].draws |= {"torch"} if "Random" in type(obj.sampler).__name__ else set()
+
+
+def _evaluate(flow: Flow, call: ast.Call, code: set[Value], *, binds: bool) -> None:
+    """Follow the code given to `exec` or `eval`. If it is built, each word may be a variable."""
+    match call.args:
+        case [ast.Constant(value=str(source)), *_]:
+            flow.visit(parse(source.strip()))
+        case [built, *_]:
+            if binds:
+                flow.bind_anything()
+            texts = [node.value for node in ast.walk(built) if isinstance(node, ast.Constant)]
+            texts += [_live(flow, value) for value in code]
+            words = {word for text in texts if type(text) is str for word in WORD.findall(text)}
+            named = {value for word in sorted(words) for value in flow.read(word)}
+            flow.change(named if binds else ())
 
 
 def _magic(flow: Flow, call: ast.Call) -> set[Value]:

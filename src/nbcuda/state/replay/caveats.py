@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from nbcuda.state.errors import listed
-from nbcuda.state.replay import vocabulary
+from nbcuda.state.replay import effects, vocabulary
 from nbcuda.state.replay.lineage import Needs
 from nbcuda.state.replay.log import Run
 
@@ -21,7 +21,7 @@ def concern(run: Run, needs: Needs) -> str | None:
         reasons.append("looks like training, and how long it took is unknown")
     elif run.seconds is not None and run.seconds > _PATIENCE:
         reasons.append(f"took {_duration(run.seconds)}")
-    if writers := sorted(call.removesuffix("()") for call in needs.calls if _writes(call)):
+    if writers := sorted(needs.writers | (needs.calls & {"%run"})):
         reasons.append(f"may write files ({listed(writers[:3])})")
     return " and ".join(reasons) or None
 
@@ -39,17 +39,9 @@ def _names(needs: Needs) -> set[str]:
 def _looks_like_training(run: Run, needs: Needs) -> bool:
     if any(call.lower().endswith("trainer.train") for call in needs.calls):
         return True
-    imported = any(re.search(r"\.train(_\w+)$|^train", call) for call in needs.calls)
+    imported = any(map(vocabulary.TRAINING_FUNCTIONS.fullmatch, needs.calls))
     stepping = bool(_names(needs) & vocabulary.TRAINING)
     return (stepping or imported) and bool(_LOOP.search(run.source))
-
-
-def _writes(call: str) -> bool:
-    name = call.rpartition(".")[2]
-    if name in ("save_hyperparameters", "save_for_backward") or call.startswith(("sys.", "tqdm.")):
-        return False
-    named = vocabulary.WRITING.fullmatch(name) or vocabulary.WRITING_FUNCTIONS.fullmatch(call)
-    return bool(named) or call.endswith("()") or call == "%run"
 
 
 def changes_directory(needs: Needs) -> bool:
@@ -77,21 +69,20 @@ def differences(runs: Sequence[Run], cells: Sequence[Needs], total: Needs) -> It
     if unsure := [f"In[{runs[index].count}]" for index in _drawn_afresh(runs, cells, total)]:
         yield (
             f"the random numbers of {', '.join(unsure)} cannot be repeated, so the rebuilt values "
-            "may differ from the notebook's; seed with `torch.manual_seed` in the same cell, or "
+            "may differ from the notebook's; seed each generator where it is used, and "
             "load nbcuda at the top of the notebook"
         )
 
 
 def _drawn_afresh(runs: Sequence[Run], cells: Sequence[Needs], total: Needs) -> Iterator[int]:
     """Replayed cells that draw from a random state which is neither recorded nor reproduced."""
-    known = False
+    known: set[str] = set()
+    any_draws = any(cells[index].draws for index in total.cells)
     for index, (run, needs) in enumerate(zip(runs, cells, strict=True)):
-        names = _names(needs)
-        seeds = any(map(vocabulary.SEEDING.fullmatch, names))
-        draws = any(map(vocabulary.DRAWING.fullmatch, names))
         if index not in total.cells:
-            known &= not (seeds or draws)
+            known -= needs.seeds | needs.draws
             continue
-        known |= seeds or bool(run.start and "torch's random state" in run.start.random)
-        if draws and not known:
+        recorded = run.start.random if run.start else {}
+        known |= needs.seeds | {p for p, key in effects.RANDOM_STATES.items() if key in recorded}
+        if needs.draws - known - {"own"} or (needs.unseeded and any_draws):
             yield index

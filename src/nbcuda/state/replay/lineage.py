@@ -58,6 +58,13 @@ class Needs:
     """Values that no repeatable cell creates."""
     calls: set[str] = field(default_factory=set)
     """The dotted names that it calls, itself or through the notebook's functions."""
+    writers: set[str] = field(default_factory=set)
+    """Those of the calls that may change a file."""
+    seeds: set[str] = field(default_factory=set)
+    draws: set[str] = field(default_factory=set)
+    """The packages whose random state it uses, and ``own`` for a generator object."""
+    unseeded: bool = False
+    """Whether it takes a seed from the operating system."""
 
     def add(self, values: Iterable[Value]) -> None:
         for value in contents(values):

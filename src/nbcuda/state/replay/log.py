@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
@@ -22,6 +22,8 @@ class Run:
     failed: bool = False
     seconds: float | None = None
     start: Moment | None = None
+    ended: float = field(default_factory=time.time)
+    """When it was logged. For a cell from before the log, that is later than its end."""
 
 
 class CellLog:

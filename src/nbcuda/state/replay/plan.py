@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,9 +15,10 @@ from nbcuda.state.errors import Placeholder, StateError, listed
 from nbcuda.state.footprints import Footprints
 from nbcuda.state.gpu import context_is_dead
 from nbcuda.state.names import Usage, parse
-from nbcuda.state.replay import caveats, sources
+from nbcuda.state.replay import caveats, fingerprints, sources
+from nbcuda.state.replay.files import FileWatch
 from nbcuda.state.replay.flow import Flow
-from nbcuda.state.replay.lineage import Needs
+from nbcuda.state.replay.lineage import Needs, closure
 from nbcuda.state.replay.log import CellLog, Run
 from nbcuda.state.settings import Moment
 
@@ -32,6 +34,7 @@ class ReplayCell:
     source: str
     concern: str | None = None
     start: Moment | None = field(default=None, repr=False)
+    ended: float = field(default=math.inf, repr=False)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Replay:
     gpu_bytes: dict[str, int] = field(default_factory=dict)
     usages: tuple[Usage, ...] = field(default=(), repr=False)
     """How the functions inside the rebuilt variables use other variables."""
+    expected: dict[str, fingerprints.Fingerprint] = field(default_factory=dict, repr=False)
+    """What the notebook has of the rebuilt variables, and of those they were made from."""
 
     def listing(self) -> str:
         if not self.cells:
@@ -58,20 +63,28 @@ class Replay:
         return "\n".join(lines)
 
     @contextmanager
-    def running(self, shell: InteractiveShell) -> Iterator[None]:
-        """Start each cell as it once started, and afterwards keep only what was wanted."""
+    def running(self, shell: InteractiveShell, warnings: list[str]) -> Iterator[None]:
+        """Start each cell as it once started, and afterwards keep only what was wanted.
+
+        Adds to `warnings` where the result is seen to differ from the notebook's.
+        """
+        files = FileWatch()
         pending = list(self.cells)
         before = set(shell.user_ns)
 
         def prepare(info: Any) -> None:
             if pending and info.raw_cell.strip() == pending[0].source.strip():
-                (pending.pop(0).start or Moment(None, {})).restore()
+                cell = pending.pop(0)
+                (cell.start or Moment(None, {})).restore()
+                files.expect(cell.count, cell.ended)
 
         shell.events.register("pre_run_cell", prepare)
         try:
-            yield
+            with files.watching():
+                yield
         finally:
             shell.events.unregister("pre_run_cell", prepare)
+        warnings += [*self._mismatches(shell.user_ns), *files.warnings()]
         for name in shell.user_ns.keys() - before - set(self.names):
             if not notebook.is_history(name):
                 del shell.user_ns[name]
@@ -81,6 +94,20 @@ class Replay:
             )
         if self.gpu_bytes:
             gc.collect(1)
+
+    def _mismatches(self, namespace: dict[str, Any]) -> Iterator[str]:
+        if different := [
+            name
+            for name, expected in self.expected.items()
+            if name in namespace
+            and not fingerprints.same(expected, fingerprints.take(namespace[name]))
+        ]:
+            others = [name for name in self.names if name not in different]
+            also = f", so {listed(others)} may differ too" if others else ""
+            yield (
+                f"the replay gave {listed(different)} other values than the notebook has{also}; "
+                "likely causes are random numbers without a seed, and data that has changed"
+            )
 
 
 def _preview(source: str) -> str:
@@ -101,10 +128,10 @@ def plan_replay(
     names = _to_rebuild(flow, footprints.needed_by(cell, include), dead)
     needs = _needs(flow, names)
     given = _given(flow, needs, runs, dead)
-    chosen = sorted(needs.cells)
     cells = [
-        ReplayCell(runs[i].count, texts[i], caveats.concern(runs[i], flow.needs[i]), runs[i].start)
-        for i in chosen
+        ReplayCell(run.count, texts[i], caveats.concern(run, flow.needs[i]), run.start, run.ended)
+        for i, run in enumerate(runs)
+        if i in needs.cells
     ]
     if cells and cells[0].start is None and caveats.changes_directory(needs):
         cells[0] = replace(cells[0], start=Moment(notebook.first_directory(shell), {}))
@@ -116,7 +143,24 @@ def plan_replay(
         given,
         footprints.gpu_bytes(names),
         tuple(usage for name in names for usage in footprints[name].usages),
+        {
+            name: fingerprints.take(shell.user_ns[name], context_dead=dead)
+            for name in _witnesses(flow, names, needs)
+        },
     )
+
+
+def _witnesses(flow: Flow, names: Sequence[str], total: Needs) -> Iterator[str]:
+    """The rebuilt variables and their sources, where the replay should end as the notebook did."""
+    rebuilt = {value for name in names if (value := flow.lookup(name))}
+    lineage = closure(rebuilt, lambda value: value.computed_from | value.part_of | value.holds)
+    for value in sorted(lineage, key=lambda value: value.name):
+        is_current = flow.variables.get(value.name) is value and value.made
+        if is_current and value.name in flow.footprints.shell.user_ns:
+            own = Needs()
+            own.add([value])
+            if own.cells <= total.cells and not own.doubts:
+                yield value.name
 
 
 def _since_reset(runs: Sequence[Run]) -> list[Run]:

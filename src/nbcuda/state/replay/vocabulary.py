@@ -26,18 +26,36 @@ MOVING = _words("to cuda cpu half float double bfloat16 type")
 COPYING = _words("clone deepcopy item tolist len int str")
 GRADIENT = _words("backward")
 SEEDING = re.compile(r"(\w+_)?seed(_all|_everything)?|set_rng_state(_all)?|set_?state")
+UNSEEDED = re.compile(r"default_rng|RandomState|Random|SeedSequence|PCG64|MT19937|Philox|seed")
+"""Without an argument, these take a seed from the operating system."""
 DRAWING = re.compile(
-    r"rand\w*|\w*normal_?|\w*uniform_?|bernoulli_?|multinomial|dropout|shuffle|permutation|choices?"
-    r"|r?sample|Linear|Conv\w*d|Embedding\w*|LSTM|GRU|RNN|Transformer\w*|MultiheadAttention"
+    r"rand\w*|\w*normal_?|\w*uniform_?|bernoulli_?|multinomial|dropout\w*|shuffle|permut(ation|ed)|"
+    r"choices?|(re|r)?sample|integers|poisson|binomial|exponential_?|dirichlet|gauss|rvs|"
+    r"orthogonal_|gumbel_softmax|train_test_split|make_(classification|regression|blobs|moons)|"
+    r"\w*ShuffleSplit|\w*RandomSampler|Random[A-Z]\w+|KMeans|"
+    r"(Lazy)?Linear|Bilinear|Conv\w*d|Embedding\w*|(LSTM|GRU|RNN)(Cell)?|Transformer\w*|"
+    r"MultiheadAttention|from_config|reset_parameters"
 )
 TRAINING = _words("fit backward step finetune fine_tune")
+TRAINING_FUNCTIONS = re.compile(r"train|(.*\.)?train_(?!\w*(split|loader|data|set|transform))\w+")
 WRITING = re.compile(
-    r"save\w*|to_(csv|parquet|pickle|json|excel|hdf|feather|sql|disk)|dump|write(_\w+|lines)?|"
-    r"imwrite|imsave|tofile|export|push_to_hub|unlink|rmtree|rmdir|mkdir|makedirs|touch|copyfile|"
-    r"copytree|extractall|unpack_archive|urlretrieve|Popen|check_call|check_output|"
-    r"SummaryWriter|ModelCheckpoint|Trainer"
+    r"save\w*|to_(csv|parquet|pickle|json|excel|hdf|feather|sql|disk|netcdf|zarr|stata|orc|file)|"
+    r"dump|write(_\w+|lines|rows?|str)?|imwrite|imsave|tofile|export\w*|push_to_hub|upload_\w+|"
+    r"unlink|rmtree|rmdir|mkdir|makedirs|touch|chmod|(sym|hard)link_to|copyfile|copytree|"
+    r"extractall|unpack_archive|urlretrieve|download\w*|\w+_download|Popen|check_call|check_output|"
+    r"create_dataset|executemany|executescript|commit|\w*FileHandler|\w*Trainer|ModelCheckpoint|"
+    r"(Summary|Excel|Parquet|Video|File)Writer|HDFStore|(CSV|TensorBoard|Wandb|MLFlow)Logger"
 )
-WRITING_FUNCTIONS = re.compile(r"os\.(remove|rename|replace|system)|shutil\.\w+|subprocess\.\w+")
+WRITING_FUNCTIONS = re.compile(
+    r"os\.(remove\w*|renames?|replace|system|popen|truncate|(sym)?link|open|spawn\w+)|"
+    r"(shutil|subprocess)\.\w+|(sqlite3|duckdb)\.connect|(shelve|dbm|lmdb)\.open|"
+    r"logging\.config\.\w+|(wandb|mlflow)\.(init|start_run|log\w*)"
+)
+NOT_WRITING = re.compile(
+    r"(sys|tqdm)\..*|.*\.save_(hyperparameters|for_backward)|shutil\.(which|disk_usage|get_\w+)"
+)
+OPENING = _words("open fdopen File FileIO ZipFile TarFile GzipFile BZ2File memmap open_memmap")
+"""These write if their mode says so."""
 
 _SETTING = re.compile(
     r"set_\w+|use_\w+|enable_\w+|register_\w+|chdir|putenv|load_library|load_dotenv|impl|define"
