@@ -19,6 +19,8 @@ Box = Sequence[range]
 """A range for each dimension. With a step, each member stands for the block that it begins."""
 Test = Callable[[Tensor], Tensor]
 
+_COORDINATES_AT_ONCE = PIECE // 4  # Each takes an int64 for every dimension.
+
 
 class Source:
     """A dense tensor. Subclasses have other layouts.
@@ -77,7 +79,8 @@ class Source:
         start = 0
         for piece in pieces(view):
             indices = test(_flat(piece)).nonzero()[:, 0] + start
-            found.update(_block_numbers(_coordinates(indices, view.shape), box))
+            for some in indices.split(_COORDINATES_AT_ONCE):
+                found.update(_block_numbers(_coordinates(some, view.shape), box))
             start += piece.numel()
         blocks: set[Position] = set()
         for number in found:
@@ -137,7 +140,7 @@ class _Sparse(Source):
     def _within(self, box: Box) -> Iterator[tuple[Tensor, list[Tensor], Tensor]]:
         """Each piece, its offsets from the box's corner, and which of them are inside the box."""
         each = math.prod(self.stored.shape[1:])
-        step = max(PIECE // 4 // each, 1)
+        step = max(_COORDINATES_AT_ONCE // each, 1)
         for start in range(0, len(self.stored), step):
             piece = _flat(self.stored[start : start + step])
             dense = torch.arange(piece.numel(), device=piece.device)
@@ -226,7 +229,7 @@ def _block_numbers(offsets: Sequence[Tensor], box: Box) -> list[int]:
     numbers = torch.zeros_like(offsets[0])
     for offset, r in zip(offsets, box, strict=True):
         numbers = numbers * len(r) + offset // r.step
-    distinct: list[int] = numbers.unique().tolist()
+    distinct: list[int] = numbers.unique_consecutive().unique().tolist()
     return distinct
 
 

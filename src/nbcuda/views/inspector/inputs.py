@@ -131,5 +131,5 @@ def _from_rows(rows: Any) -> torch.Tensor:
     items = list(itertools.chain.from_iterable(rows)) if lists else []
     if not lists or not all(isinstance(item, Number) for item in items):
         raise TypeError("it is uneven, and not a list of lists of numbers; pass one of its rows")
-    offsets = torch.tensor([0, *itertools.accumulate(map(len, rows))], device="cpu")
-    return torch.nested.nested_tensor_from_jagged(_from_numbers(items), offsets)
+    parts = _from_numbers(items).split([len(row) for row in rows])
+    return torch.nested.nested_tensor(list(parts), layout=torch.jagged, device="cpu")
