@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from nbcuda import diagnosis, scan
-from nbcuda.checking import expressions, frames, modules, survey
+from nbcuda.checking.evidence import survey
 from nbcuda.checking.interception import Fault
+from nbcuda.checking.location import expressions, frames, modules
 from nbcuda.report import Finding, KeptTensor, kept
 
 

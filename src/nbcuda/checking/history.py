@@ -9,7 +9,7 @@ from types import FrameType
 import torch
 
 from nbcuda import rules, scan
-from nbcuda.checking import frames
+from nbcuda.checking.location import frames
 from nbcuda.report import Period
 
 _MAX_SITES = 2048

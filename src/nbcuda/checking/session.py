@@ -10,12 +10,15 @@ from typing import Any
 import torch
 
 from nbcuda import diagnosis, scan
-from nbcuda.checking import errors, findings, frames, grouping, hints, internals, rows
-from nbcuda.checking.batches import RecentBatches
+from nbcuda.checking import errors, findings, grouping, internals
+from nbcuda.checking.datasets import rows
+from nbcuda.checking.datasets.batches import RecentBatches
+from nbcuda.checking.evidence import hints
 from nbcuda.checking.history import History
 from nbcuda.checking.installation import observing
 from nbcuda.checking.interception import Fault
-from nbcuda.checking.tracing import Tracer
+from nbcuda.checking.location import frames
+from nbcuda.checking.tracing.tracer import Tracer
 from nbcuda.checking.violation import Violation
 from nbcuda.report import Cause, Environment, Failure, Finding, Report, Status, wording
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from nbcuda import diagnosis
-from nbcuda.checking import frames, modules, survey
+from nbcuda.checking.evidence import survey
+from nbcuda.checking.location import frames, modules
 from nbcuda.report import Cause
 
 _SIZES = re.compile(r"size of (?:the )?tensor(?: a)? \((\d+)\) must match .*? \((\d+)\)")

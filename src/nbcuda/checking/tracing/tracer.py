@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from nbcuda import rules
-from nbcuda.checking import frames, internals, lineage
-from nbcuda.checking.lineage import (
+from nbcuda.checking import internals
+from nbcuda.checking.location import frames
+from nbcuda.checking.tracing import lineage
+from nbcuda.checking.tracing.lineage import (
     NAN,
     NEGATIVE_INFINITY,
     POSITIVE_INFINITY,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from nbcuda.checking import frames
+from nbcuda.checking.location import frames
 from nbcuda.report import OriginStep
 
 _FIRST, _LAST = 2, 4  # how many steps a chain keeps from each end

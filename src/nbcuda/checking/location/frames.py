@@ -17,7 +17,7 @@ from typing import Literal, TypeVar
 
 import executing
 
-from nbcuda.checking import scope
+from nbcuda.checking.location import scope
 from nbcuda.report import Frame
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from nbcuda.checking import internals
-from nbcuda.checking.batches import Batch, tensors_in
-from nbcuda.checking.matching import equal
+from nbcuda.checking.datasets.batches import Batch, tensors_in
+from nbcuda.checking.datasets.matching import equal
 
 _REFETCH_SECONDS = 3
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from nbcuda.checking import internals, scope
+from nbcuda.checking import internals
+from nbcuda.checking.location import scope
 
 # After `y = y.cuda()` the loader's tensor is gone, so the latest batches' small tensors are copied;
 # a worker's own would hold on to shared memory. Large ones are held for the newest batches only.

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbcuda.checking import frames, internals
-from nbcuda.checking.matching import equal
+from nbcuda.checking import internals
+from nbcuda.checking.datasets.matching import equal
+from nbcuda.checking.location import frames
 from nbcuda.report import Offender
 from nbcuda.scan import Bounds
 

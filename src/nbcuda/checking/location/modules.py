@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 
 from torch.nn import Module
 
-from nbcuda.checking import frames
-from nbcuda.checking.scope import members
+from nbcuda.checking.location import frames
+from nbcuda.checking.location.scope import members
 
 
 def running_module(stack: Sequence[FrameType], depth: int | None = None) -> str | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from nbcuda import scan
-from nbcuda.checking import matching
-from nbcuda.checking.batches import Batch
-from nbcuda.checking.collation import rows_at
+from nbcuda.checking.datasets import matching
+from nbcuda.checking.datasets.batches import Batch
+from nbcuda.checking.datasets.collation import rows_at
 from nbcuda.report import Finding
 
 _MAX_ELEMENTS = 2**25

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset
 
-from nbcuda.checking import arrays, frames, internals, modules, scope
+from nbcuda.checking import internals
+from nbcuda.checking.evidence import arrays
+from nbcuda.checking.location import frames, modules, scope
 from nbcuda.diagnosis import Evidence, Vocabulary
 from nbcuda.report import Finding
 

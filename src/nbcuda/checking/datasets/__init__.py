@@ -1,0 +1,1 @@
+"""Which rows of a dataset a fault's values came from."""

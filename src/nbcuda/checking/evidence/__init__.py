@@ -1,0 +1,1 @@
+"""Reducing a fault's surroundings to the plain facts that `diagnosis` judges."""

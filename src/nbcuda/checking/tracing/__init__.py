@@ -1,0 +1,1 @@
+"""Where a fault's values, sizes and NaNs were made."""
