@@ -248,7 +248,7 @@ def test_an_interrupt_at_any_moment_leaves_the_checks_on():
             with contextlib.suppress(KeyboardInterrupt):
                 sys.setprofile(interrupting(itertools.count(moment, -1)))
                 TABLE[GOOD]
-            sys.setprofile(None)
+                sys.setprofile(None)  # as Python does itself when the function raises
         TABLE[GOOD]
         with nbcuda.guard():
             TABLE[GOOD]

@@ -70,7 +70,7 @@ def test_outputs_are_small_and_survive_nbconvert(notebook):
 
 
 def test_a_checked_cell_shows_a_complete_view_and_counts_no_call(notebook):
-    cell = notebook.check("nbcuda.inspect(ids, size=8)")
+    cell = notebook.check("%cudainspect ids --size 8")
     assert (cell.report.status, cell.report.calls_checked) == ("ok", 0)
     view = first_view(cell)
     assert not view["live"]

@@ -111,6 +111,7 @@ def added_magics(shell: InteractiveShell, words: set[str]) -> list[tuple[str, st
         for kind, table in manager.magics.items()
         for name in sorted(words & table.keys())
         if _origin(function := table[name]) not in ("IPython", "ipykernel", "nbcuda")
+        or name == "cudainspect"  # our others would check a cell within the check
     ]
 
 
