@@ -4,14 +4,20 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 COLAB := build/colab
 QUICKSTART := examples/notebooks/quickstart.ipynb
+EXTENSION := $(wildcard extension/*.json extension/*.py extension/*.toml extension/src/* \
+	extension/schema/* extension/style/* src/nbcuda/views/static/*)
 
-.PHONY: demo lab test test-colab lint bench test-gpu bench-gpu docs screenshot clean
+.PHONY: demo lab extension test test-colab lint lint-extension bench test-gpu bench-gpu docs screenshot clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python tools/run_notebook.py $(QUICKSTART) build/quickstart.html
 
 lab: $(VENV)/.lab
+	@$(MAKE) --no-print-directory extension || echo "The extension did not build; starting without it."
 	PATH="$(BIN):$$PATH" jupyter lab $(QUICKSTART) $(ARGS)
+
+extension: $(VENV)/.extension
+	@echo "nbcuda-jupyterlab is installed in $(VENV)"
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile -rs -m "not gpu" $(ARGS)
@@ -23,6 +29,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-extension: $(VENV)/.lint
+	cd extension && export PATH="$(BIN):$$PATH" && npm install --no-save && npm run lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/guard_overhead.py
@@ -52,7 +61,7 @@ bench-gpu:
 	$(GPU_PYTHON) benchmarks/gpu_goals.py $(ARGS)
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build $(VENV) extension/build extension/lib extension/node_modules
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
@@ -62,6 +71,10 @@ $(VENV)/.pip:
 # One stamp for each dependency group in pyproject.toml.
 $(VENV)/.demo $(VENV)/.lab $(VENV)/.test $(VENV)/.bench $(VENV)/.lint: $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(BIN)/python -m pip install --quiet --group $* --editable .
+	touch $@
+
+$(VENV)/.extension: $(EXTENSION) $(VENV)/.pip
+	$(BIN)/python -m pip install --quiet --force-reinstall ./extension
 	touch $@
 
 # Colab's versions come first, and installing nbcuda on top of them must change none.

@@ -1,4 +1,4 @@
-"""Chromium, and a JupyterLab server on the loopback interface for it to drive."""
+"""Chromium, and a server of JupyterLab and Notebook 7 on the loopback interface for it to drive."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import nbformat
 import pytest
@@ -38,6 +39,10 @@ def find_chromium():
     if path := next(filter(None, map(shutil.which, names)), None):
         return path
     reason = f"no browser (tried {', '.join(names)}): install Chromium, or set CHROMIUM to its path"
+    return unavailable(reason)
+
+
+def unavailable(reason):
     return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
@@ -53,7 +58,20 @@ def chromium():
 
 @contextlib.contextmanager
 def jupyterlab(browser, folder, **page_options):
-    """A `Lab` that serves `folder` and keeps its settings there. Its kernels can import support."""
+    """A `Lab` on a server of its own."""
+    with serve(folder) as server, Lab(browser, server, **page_options) as lab:
+        yield lab
+
+
+class Server(NamedTuple):
+    folder: Path
+    address: str
+    token: str
+
+
+@contextlib.contextmanager
+def serve(folder):
+    """Serve `folder` and keep the settings there. The kernels can import support."""
     settings = {
         "JUPYTER_CONFIG_DIR": folder / ".config",
         "JUPYTER_DATA_DIR": folder / ".data",
@@ -67,17 +85,12 @@ def jupyterlab(browser, folder, **page_options):
     _decline_news(settings["JUPYTER_CONFIG_DIR"])
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", *_OFFLINE_LAB]
     command += ["--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    command += ["--JupyterNotebookApp.expose_app_in_browser=True"]
     with open(folder / ".log", "w") as log:
         environment = os.environ | {name: str(value) for name, value in settings.items()}
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
-        address = _address(server, folder)
-        options = {"viewport": {"width": 1280, "height": 900}} | page_options
-        with contextlib.closing(browser.new_page(**options)) as page:
-            page.set_default_timeout(PATIENCE_SECONDS * 1000)
-            page.goto(f"{address}lab?token={settings['JUPYTER_TOKEN']}")
-            page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
-            yield Lab(page, folder)
+        yield Server(folder, _address(server, folder), settings["JUPYTER_TOKEN"])
     finally:
         server.terminate()  # which shuts its kernels down too
         try:
@@ -107,9 +120,22 @@ def _address(server, folder):
 class Lab:
     """JupyterLab in a Playwright page, driven through its commands."""
 
-    def __init__(self, page, folder):
-        self.page = page
-        self.folder = folder
+    def __init__(self, browser, server, **page_options):
+        self.server = server
+        self.folder = server.folder
+        self.page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | page_options)
+        self.page.set_default_timeout(PATIENCE_SECONDS * 1000)
+
+    def __enter__(self):
+        self.visit("lab")
+        return self
+
+    def __exit__(self, *exception):
+        self.page.close()
+
+    def visit(self, path):
+        self.page.goto(f"{self.server.address}{path}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
 
     def command(self, name, **arguments):
         run = "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }"
@@ -119,25 +145,69 @@ class Lab:
         """Open a notebook, and return a locator for its cells."""
         preference = {"shouldStart": kernel, "shouldReuse": kernel}
         self.command("docmanager:open", path=name, kernelPreference=preference)
+        return self.cells()
+
+    def cells(self):
         self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.ready")
         panel = self.page.evaluate("jupyterapp.shell.currentWidget.id")
         return self.page.locator(f'[id="{panel}"] .jp-CodeCell')
 
+    def write(self, name, *cells, kernel="python3"):
+        """Write a notebook. A string stands for a code cell."""
+        spec = {"name": kernel, "display_name": "Python 3", "language": "python"}
+        cells = [nbformat.v4.new_code_cell(c) if isinstance(c, str) else c for c in cells]
+        notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": spec})
+        nbformat.write(notebook, self.folder / name)
+
+    def trust(self, name):
+        self.page.request.post(
+            f"{self.server.address}api/contents/{name}/trust?token={self.server.token}",
+            fail_on_status_code=True,
+        )
+
     def run(self, name, *sources):
         """Write a notebook of these cells, open it and run them all."""
-        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        cells = [nbformat.v4.new_code_cell(source) for source in sources]
-        notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
-        nbformat.write(notebook, self.folder / name)
+        self.write(name, *sources)
         return self.run_all(name)
 
     def run_all(self, name):
         located = self.open(name)
+        self.wait_until_idle()
+        self.command("notebook:run-all-cells")
+        return located
+
+    def wait_until_idle(self):
         self.page.wait_for_function(
             "jupyterapp.shell.currentWidget.sessionContext.kernelDisplayStatus === 'idle'"
         )
-        self.command("notebook:run-all-cells")
-        return located
+
+
+class LabWithoutExtension(Lab):
+    """With nbcuda-jupyterlab disabled, whether or not it is installed."""
+
+    def __enter__(self):
+        # The server reads this at each page load, so other pages keep the extension.
+        config = self.folder / ".config" / "labconfig" / "page_config.json"
+        config.parent.mkdir(exist_ok=True)
+        config.write_text('{"disabledExtensions": {"nbcuda-jupyterlab": true}}')
+        self.visit("lab/workspaces/plain")
+        config.unlink()
+        assert not self.page.evaluate("jupyterapp.commands.hasCommand('nbcuda:check-cell')")
+        return self
+
+
+class Notebook7(Lab):
+    """Notebook 7, which loads a page for each notebook."""
+
+    def __enter__(self):
+        return self
+
+    def open(self, name, kernel=True):
+        self.visit(f"notebooks/{name}")
+        self.page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
+        if not kernel:
+            self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        return self.cells()
 
 
 def click_bar(view, trace, index):

@@ -158,6 +158,14 @@ def test_an_error_does_not_repeat_its_traceback(shown):
         assert "boom" not in form
 
 
+def test_an_error_displayed_on_its_own_is_shown_in_full(shell, monkeypatch):
+    outputs = []
+    monkeypatch.setattr("IPython.display.display", lambda data, raw: outputs.append(data))
+    reports.stopped("error", "ValueError", "boom")._ipython_display_()
+    (output,) = outputs
+    assert all("boom" in form for form in output.values())
+
+
 def test_an_error_from_a_log_is_shown_in_full(shown):
     (output,) = shown(reports.stopped("error", "ValueError", "boom", source="log"))
     assert all("boom" in form for form in output["data"].values())

@@ -26,9 +26,22 @@ def chromium():
 
 
 @pytest.fixture(scope="module")
-def lab(chromium, tmp_path_factory):
-    with browser.jupyterlab(chromium, tmp_path_factory.mktemp("lab")) as running:
+def server(chromium, tmp_path_factory):
+    with browser.serve(tmp_path_factory.mktemp("lab")) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def lab(chromium, server):
+    """With the extension if it is installed, as it is in CI."""
+    with browser.Lab(chromium, server) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def plain_lab(chromium, server):
+    with browser.LabWithoutExtension(chromium, server) as opened:
+        yield opened
 
 
 @pytest.fixture
@@ -64,7 +77,7 @@ def assert_markup_is_text(view):
     assert drawn.locator("img, a, script, mjx-container").count() == 0
 
 
-def test_a_checked_cell_is_explored_rerun_saved_and_reopened_with_no_kernel(lab):
+def test_a_checked_cell_is_explored_rerun_saved_and_reopened_with_no_kernel(lab, plain_lab):
     cells = lab.run("live.ipynb", SETUP, "%%cudacheck\nvectors = embed(ids)")
     cell = cells.nth(1)
     expect(cell.get_by_role("status")).to_have_text("1\N{EN DASH}6 of 7")
@@ -88,8 +101,8 @@ def test_a_checked_cell_is_explored_rerun_saved_and_reopened_with_no_kernel(lab)
     assert len(saved) < 200_000
     # An edited copy is not trusted, so its HTML is sanitised.
     (lab.folder / "copy.ipynb").write_text(saved.replace("import", "import "), encoding="utf-8")
-    cell = lab.open("copy.ipynb", kernel=False).nth(1)
-    assert lab.page.evaluate("!jupyterapp.shell.currentWidget.sessionContext.session?.kernel")
+    cell = plain_lab.open("copy.ipynb", kernel=False).nth(1)
+    assert plain_lab.page.evaluate("!jupyterapp.shell.currentWidget.sessionContext.session?.kernel")
     expect(cell.locator(".nbcuda-bars")).to_be_visible()
     exported, _ = HTMLExporter().from_filename(lab.folder / "live.ipynb")
     for shown in (cell.locator(".nbcuda-summary").inner_text(), re.sub("<[^>]*>", "", exported)):
@@ -101,12 +114,12 @@ def test_markup_stays_text_in_jupyterlab(lab):
     assert_markup_is_text(lab.run("markup.ipynb", SHOW.format("marked_up()")))
 
 
-def test_the_summary_returns_when_its_widget_is_closed(lab):
-    cells = lab.run("closed.ipynb", SHOW.format("violation()"), "")
+def test_the_summary_returns_when_its_widget_is_closed(plain_lab):
+    cells = plain_lab.run("closed.ipynb", SHOW.format("violation()"), "")
     expect(cells.first.locator(".nbcuda-whole")).to_be_visible()
     limit = "from nbcuda.views import lifetime\nlifetime.MOST_OPEN = 1\nreports.violation()"
     cells.last.locator(".cm-content").fill(limit)
-    lab.command("notebook:run-cell")
+    plain_lab.command("notebook:run-cell")
     expect(cells.first.locator(".nbcuda-bars")).to_be_visible()
     expect(cells.first.locator(".nbcuda-explorer")).to_have_count(0)
 

@@ -131,7 +131,7 @@ class Report:
     def _ipython_display_(self) -> None:
         from nbcuda import views
 
-        views.show(self)
+        views.show(self, after_traceback=False)
 
     def __str__(self) -> str:
         return self.to_text()

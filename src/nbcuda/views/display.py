@@ -11,37 +11,42 @@ from nbcuda.views import budget, explorer, lifetime, summary
 
 _WITHOUT_WIDGETS = "(run this cell in Jupyter to explore the offenders)"
 
+# Raise it when an older static/report.js could not draw what `explorer.describe` returns.
+_VIEW_VERSION = 1
+
 _Output = dict[str, dict[str, Any]]
 
 
-def show(report: Report) -> None:
+def show(report: Report, *, after_traceback: bool = True) -> None:
     """Display a report: a static summary, then a widget if there are findings to explore.
 
     They are separate outputs because a saved widget that has lost its kernel shows an error,
-    and never falls back to the HTML beside it.
+    and never falls back to the HTML beside it. With `after_traceback`, the summary of a cell that
+    merely raised leaves out the error, which is on screen already.
     """
     from IPython import get_ipython
     from IPython.display import display
 
     shell = get_ipython()
     if shell is None:
-        print(summary.as_text(report, after_traceback=True))
+        print(summary.as_text(report, after_traceback=after_traceback))
         return
     lifetime.close_replaced(shell)
     key = secrets.token_hex(6)
     # A terminal has no kernel, and no widgets.
-    static, *saved = _fitted(report, key, interactive=hasattr(shell, "kernel"))
+    interactive = hasattr(shell, "kernel")
+    static, *saved = _fitted(report, key, interactive, after_traceback)
     display(static["data"], raw=True)
     for output in saved:
         data, metadata = _widget(report, key, shell)
         display(output["data"] | data, metadata=output["metadata"] | metadata, raw=True)
 
 
-def _fitted(report: Report, key: str, *, interactive: bool) -> list[_Output]:
+def _fitted(report: Report, key: str, interactive: bool, after_traceback: bool) -> list[_Output]:
     """The outputs that a notebook saves, as complete as their budget allows."""
     for allowance in budget.ALLOWANCES:
         short = budget.shorten(report, allowance)
-        outputs = [{"data": _static(short, key)}]
+        outputs = [{"data": _static(short, key, after_traceback)}]
         if report.findings and interactive:
             data = {"text/plain": _WITHOUT_WIDGETS}
             data[MIME_TYPE] = budget.as_json(short, report, allowance)
@@ -51,11 +56,11 @@ def _fitted(report: Report, key: str, *, interactive: bool) -> list[_Output]:
     return outputs
 
 
-def _static(report: Report, key: str) -> dict[str, str]:
+def _static(report: Report, key: str, after_traceback: bool) -> dict[str, str]:
     try:
         return {
-            "text/plain": summary.as_text(report, after_traceback=True),
-            "text/html": summary.as_html(report, key, after_traceback=True),
+            "text/plain": summary.as_text(report, after_traceback=after_traceback),
+            "text/html": summary.as_html(report, key, after_traceback=after_traceback),
         }
     except Exception as error:  # the verdict matters more than its looks
         return {"text/plain": f"{report.to_text()}\n{_undrawn('summary', error)}"}
@@ -67,8 +72,8 @@ def _saved_view(report: Report, key: str) -> dict[str, Any]:
     The view is JSON text, because a notebook's indentation would nearly triple an object's size.
     """
     try:
-        view = explorer.describe(report, key)
-        return {MIME_TYPE: {"view": json.dumps(view, separators=(",", ":"), allow_nan=False)}}
+        view = json.dumps(explorer.describe(report, key), separators=(",", ":"), allow_nan=False)
+        return {MIME_TYPE: {"version": _VIEW_VERSION, "view": view}}
     except Exception:  # `_widget` meets the same error, and says so
         return {}
 

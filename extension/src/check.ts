@@ -1,0 +1,84 @@
+/** Running a cell under `%%cudacheck`. */
+import { Dialog, ISessionContext, showDialog } from "@jupyterlab/apputils";
+import type { Cell, CodeCell } from "@jupyterlab/cells";
+import { NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
+import { Widget } from "@lumino/widgets";
+
+import { loadNbcuda } from "./kernel";
+import { magicEdit } from "./magic";
+import { element, styled } from "./shared";
+
+/** A second click on one of these must not run it twice. */
+const underway = new WeakSet<CodeCell>();
+
+export function isCheckable(cell: Cell | null | undefined): cell is CodeCell {
+  return cell?.model.type === "code";
+}
+
+/** Load nbcuda, add the magic and run the cell. If it cannot be run, say why and leave it as it is. */
+export async function checkCell(
+  panel: NotebookPanel,
+  cell: CodeCell,
+  dialogs: ISessionContext.IDialogs,
+): Promise<void> {
+  if (underway.has(cell)) return;
+  underway.add(cell);
+  try {
+    if (!cell.model.sharedModel.getSource().trim()) {
+      return await tell("Nothing to check", "This cell is empty. Choose one that has code.");
+    }
+    const prepared = await prepareKernel(panel.sessionContext, dialogs);
+    // A busy kernel answers late, and the cell may have been deleted by then.
+    if (prepared && !cell.isDisposed) await runChecked(panel, cell, prepared.dead);
+  } finally {
+    underway.delete(cell);
+  }
+}
+
+async function prepareKernel(
+  context: ISessionContext,
+  dialogs: ISessionContext.IDialogs,
+): Promise<{ dead: boolean } | null> {
+  if (context.hasNoKernel) await dialogs.selectKernel(context);
+  if (context.hasNoKernel) return null;
+  await context.ready;
+  const kernel = context.session?.kernel;
+  if (!kernel) return null;
+  const readiness = await loadNbcuda(kernel);
+  if (readiness.state === "ready") return readiness;
+  if (readiness.state === "missing") {
+    await tell("This kernel does not have nbcuda", installation(readiness.python));
+  } else {
+    await tell("nbcuda could not be loaded", readiness.reason);
+  }
+  return null;
+}
+
+async function runChecked(panel: NotebookPanel, cell: CodeCell, replay: boolean): Promise<void> {
+  const { sharedModel } = cell.model;
+  const edit = magicEdit(sharedModel.getSource(), replay);
+  if (edit && cell.model.getMetadata("editable") === false) {
+    return tell("This cell is read-only", "Copy its code to a new cell, and check that one.");
+  }
+  if (edit) sharedModel.updateSource(0, edit.replaces, edit.header);
+  // `run` takes the selected cells. `runCells`, which takes any, is not in JupyterLab 4.0.
+  const notebook = panel.content;
+  notebook.activeCellIndex = notebook.widgets.indexOf(cell);
+  notebook.deselectAll();
+  await NotebookActions.run(notebook, panel.sessionContext);
+}
+
+function installation(python: string): Widget {
+  const node = styled(
+    "div",
+    "install",
+    "Run one of these in a cell, with the path of a clone of nbcuda or with its git URL:",
+    element("pre", {}, "%pip install /path/to/nbcuda\n%pip install git+URL"),
+    `Then check the cell again; there is no need to restart. This kernel's Python is ${python}.`,
+  );
+  return new Widget({ node });
+}
+
+async function tell(title: string, body: string | Widget): Promise<void> {
+  await showDialog({ title, body, buttons: [Dialog.okButton()] });
+}

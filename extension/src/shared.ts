@@ -1,0 +1,2 @@
+export { element, prose, styled } from "../../src/nbcuda/views/static/dom.js";
+export { draw } from "../../src/nbcuda/views/static/report.js";

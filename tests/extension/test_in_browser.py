@@ -1,0 +1,282 @@
+"""The extension, installed from its wheel, in JupyterLab and in Notebook 7.
+
+One file, so that parallel workers never build in the same folder at once.
+"""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
+from playwright.sync_api import expect
+from support import browser, reports
+
+from nbcuda.report import MIME_TYPE
+from nbcuda.views import explorer
+
+EXTENSION = Path(__file__).parents[2] / "extension"
+SAVED = sorted((Path(__file__).parent / "saved").glob("*.ipynb"))
+
+BUTTON = '.jp-cell-toolbar [data-command="nbcuda:check-cell"]'
+SAVED_VIEW = ".nbcuda-saved .nbcuda-whole"
+LIVE_VIEW = ".nbcuda-saved ~ * .nbcuda-whole"
+
+ASSERT = "CUDA error: device-side assert triggered"
+SETUP = """import torch
+embed = torch.nn.Embedding(40, 8)
+ids = torch.tensor([3, 40, 41])"""
+FAIL_LIKE_A_GPU = f"""from unittest import mock
+mock.patch("torch.cuda.is_initialized", return_value=True).start()
+mock.patch("torch.cuda.synchronize", side_effect=RuntimeError({ASSERT!r})).start()
+mock.patch("nbcuda.state.tensors._is_on_gpu", return_value=True).start()"""
+
+
+def python(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.chromium() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def installed(chromium, tmp_path_factory):
+    """`build` makes the wheel from the sdist, so this covers both."""
+    dist, target = tmp_path_factory.mktemp("dist"), tmp_path_factory.mktemp("site")
+    built = python("build", "--outdir", dist, EXTENSION)
+    if built.returncode:
+        browser.unavailable(f"the extension could not be built:\n{built.stdout[-1500:]}")
+    python("pip", "install", "--no-index", "--target", target, *dist.glob("*.whl"))
+    return target / "share" / "jupyter"
+
+
+@pytest.fixture(scope="module")
+def server(installed, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JUPYTER_PATH", str(installed))
+        with browser.serve(tmp_path_factory.mktemp("served")) as running:
+            yield running
+
+
+@pytest.fixture(scope="module", params=[browser.Lab, browser.Notebook7])
+def app(request, chromium, server):
+    with request.param(chromium, server, viewport={"width": 1280, "height": 1400}) as opened:
+        yield opened
+
+
+@pytest.fixture
+def name(request):
+    return re.sub(r"\W", "_", request.node.name) + ".ipynb"
+
+
+def open_saved(app, name, *cells):
+    """Open these cells as someone else's notebook: untrusted, and with no kernel."""
+    app.write(name, *cells)
+    return app.open(name, kernel=False)
+
+
+def source(app, index):
+    cells = "jupyterapp.shell.currentWidget.model.cells"
+    return app.page.evaluate(f"{cells}.get({index}).sharedModel.getSource()")
+
+
+def run(app, cell, code=None):
+    cell.locator(".cm-content").click()
+    if code is not None:
+        cell.locator(".cm-content").fill(code)
+    app.command("notebook:run-cell")
+
+
+def click_button(cell):
+    cell.locator(".cm-content").click()
+    cell.locator(BUTTON).click()
+
+
+def failed(evalue, *earlier, code="step()", ename="RuntimeError", traceback=()):
+    lines = [*traceback, f"\x1b[31m{ename}\x1b[39m: {evalue}"]
+    error = new_output("error", ename=ename, evalue=evalue, traceback=lines)
+    return new_code_cell(code, outputs=[*earlier, error])
+
+
+def reported(report, **metadata):
+    output = new_output("display_data", {MIME_TYPE: report}, metadata={MIME_TYPE: metadata})
+    return new_code_cell("report", outputs=[output])
+
+
+def test_jupyterlab_lists_the_wheel_as_compatible(installed, monkeypatch):
+    monkeypatch.setenv("JUPYTER_PATH", str(installed))
+    listing = python("jupyterlab.labextensions", "list").stdout
+    assert re.search(rf"{re.escape(str(installed))}.*\n.*nbcuda-jupyterlab.*enabled.*OK", listing)
+
+
+@pytest.fixture(scope="module")
+def edited(chromium, installed):
+    """The source that `magicEdit` leaves. The build has compiled it."""
+    script = (EXTENSION / "lib" / "magic.js").read_text().replace("export ", "")
+    apply = f"""([source, replay]) => {{
+        {script}
+        const edit = magicEdit(source, replay);
+        return edit ? edit.header + source.slice(edit.replaces) : source;
+    }}"""
+    with chromium.new_page() as page:
+        yield lambda *arguments: page.evaluate(apply, arguments)
+
+
+@pytest.mark.parametrize(
+    ("before", "replay", "after"),
+    [
+        ("f()", False, "%%cudacheck\nf()"),
+        ("# 語\n\nf()\n", True, "%%cudacheck --replay\n# 語\n\nf()\n"),
+        ("%%time\nf()", False, "%%cudacheck\n%%time\nf()"),
+        ("s = '''\n%%cudacheck\n'''", False, "%%cudacheck\ns = '''\n%%cudacheck\n'''"),
+        ("# %%cudacheck\nf()", False, "%%cudacheck\n# %%cudacheck\nf()"),
+        ("\n  %%cudacheck -o y\n  f()", False, "\n  %%cudacheck -o y\n  f()"),
+        ("%%time\n%%cudacheck\nf()", True, "%%time\n%%cudacheck --replay\nf()"),
+        ("# why\n%%cudacheck --trace\nf()", False, "%%cudacheck --trace\n# why\nf()"),
+        ("%%cudacheck --replay --yes\nf()", False, "%%cudacheck --replay --yes\nf()"),
+        ("%%cudacheck -i x # --replay\nf()", True, "%%cudacheck --replay -i x # --replay\nf()"),
+    ],
+)
+def test_the_magic_is_added_once_and_nothing_is_lost(edited, before, replay, after):
+    assert edited(before, replay) == after
+    assert edited(after, replay) == after
+
+
+def test_the_button_checks_and_the_report_is_live_for_as_long_as_its_kernel(app, name):
+    app.write(name, SETUP, "vectors = embed(ids)")
+    cells = app.open(name)
+    app.wait_until_idle()
+    run(app, cells.first)
+    click_button(cells.last)
+    expect(cells.last.locator(LIVE_VIEW)).to_contain_text("index 40 is out of range")
+    expect(cells.last.locator(".nbcuda-explorer")).to_have_count(1)
+    expect(cells.last.locator(".jp-InputPrompt")).to_have_text("[2]:")
+    assert source(app, 1) == "%%cudacheck\nvectors = embed(ids)"
+
+    app.command("docmanager:save")
+    app.page.reload()
+    app.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+    cell = app.open(name).last if type(app) is browser.Lab else app.cells().last
+    expect(cell.locator(LIVE_VIEW)).to_be_visible()
+    expect(cell.locator(".nbcuda-explorer")).to_have_count(1)
+
+    app.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(cell.locator(SAVED_VIEW)).to_be_visible()
+    expect(cell.locator(".nbcuda-explorer")).to_have_count(1)
+    expect(cell.locator(".nbcuda-summary")).to_be_hidden()
+
+
+def test_the_palette_says_how_to_install_and_then_keeps_the_flags(app, name):
+    code = "%%cudacheck --no-raise-error\nprint('ran')\n" + f"raise RuntimeError({ASSERT!r})"
+    app.write(name, "import sys\nsys.modules['nbcuda'] = None", code)
+    cells = app.open(name)
+    app.wait_until_idle()
+
+    def check_from_the_palette():
+        cells.last.locator(".cm-content").click()
+        app.command("apputils:activate-command-palette")
+        app.page.locator(".lm-CommandPalette-input").fill("nbcuda")
+        app.page.locator(".lm-CommandPalette-item", has_text="Check Cell with nbcuda").click()
+
+    run(app, cells.first)
+    check_from_the_palette()
+    expect(app.page.locator(".jp-Dialog")).to_contain_text("%pip install git+URL")
+    app.page.locator(".jp-Dialog-button").click()
+    expect(cells.last.locator(".jp-OutputArea-child")).to_have_count(0)
+
+    run(app, cells.first, "del sys.modules['nbcuda']")
+    check_from_the_palette()
+    expect(cells.last.locator(".nbcuda-summary")).to_be_visible()
+    expect(cells.last.locator(".jp-OutputArea").get_by_text("ran", exact=True)).to_have_count(1)
+    assert source(app, 1) == code
+    assert cells.locator(".nbcuda-banner").count() == 0
+
+
+def test_the_banner_offers_replay_once_the_context_is_dead(app, name):
+    fail = f"raise RuntimeError({ASSERT!r})"
+    cells = app.run(name, SETUP, fail, "")
+    cell, banner = cells.nth(1), cells.nth(1).locator(".nbcuda-banner")
+    expect(banner).to_contain_text("A device-side assert stopped this cell")
+    run(app, cells.last, "import sys; sys.last_value")  # which %debug would open
+    expect(cells.last.locator(".jp-OutputArea")).to_contain_text(ASSERT)
+    expect(banner.get_by_role("button")).to_have_text("Check this cell")
+
+    run(app, cell, "pass")
+    expect(banner).to_have_count(0)
+
+    run(app, cells.last, FAIL_LIKE_A_GPU)
+    code = "torch.cuda.is_initialized() and torch.cuda.synchronize()\nembed(ids)"
+    run(app, cell, code)
+    expect(banner).to_contain_text("CUDA context is dead")
+    banner.get_by_role("button", name="Check with replay").press("Enter")
+    expect(cell.locator(LIVE_VIEW)).to_contain_text("index 40 is out of range")
+    expect(banner).to_have_count(0)
+    assert source(app, 1) == f"%%cudacheck --replay\n{code}"
+
+
+def test_a_reopened_notebook_has_banners_on_the_asserts_only(app, name):
+    printed = "Loss.cu:250: f: block: [0,0,0], thread: [2,0,0] Assertion `t >= 0` failed.\n"
+    advice = "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
+    asserts = [
+        failed(ASSERT, ename="AcceleratorError"),
+        failed("the step failed", traceback=[f"\x1b[31mRuntimeError\x1b[39m: {ASSERT}"]),
+        failed("CUBLAS_STATUS_NOT_INITIALIZED", new_output("stream", name="stderr", text=printed)),
+    ]
+    others = [
+        failed(f"CUDA error: out of memory\n{advice}"),
+        failed("name 'x' is not defined", traceback=[f"----> 1 x  # why: {ASSERT}"]),
+        failed(ASSERT, code="%%cudacheck --no-raise-error\nstep()"),
+        failed(ASSERT, ename="CheckFailed"),
+    ]
+    far = [new_markdown_cell("filler\n\n" * 5) for _ in range(40)]
+    cells = open_saved(app, name, *asserts, *others, *far, failed(ASSERT, code="far()"))
+    expect(cells.nth(6).locator(".jp-OutputArea")).to_contain_text("CheckFailed")
+    counts = [cells.nth(index).locator(".nbcuda-banner").count() for index in range(7)]
+    assert counts == [1] * len(asserts) + [0] * len(others)
+    app.page.evaluate("jupyterapp.shell.currentWidget.content.scrollToItem(47)")
+    expect(cells.filter(has_text="far()").locator(".nbcuda-banner")).to_be_visible()
+
+
+@pytest.mark.parametrize("trusted", [False, True], ids=["untrusted", "trusted"])
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_a_saved_report_is_interactive_with_no_kernel(app, name, path, trusted):
+    app.write(name, *nbformat.read(path, 4).cells)
+    if trusted:
+        app.trust(name)
+    cells = app.open(name, kernel=False)
+    report, inspection = cells.nth(1), cells.nth(2)
+    expect(report.locator(SAVED_VIEW)).to_contain_text("index 40 is out of range")
+    browser.click_bar(report, trace=1, index=1)
+    expect(report.locator("td:nth-child(2)")).to_have_text([str(reports.INT64_MAX)] * 2)
+    expect(report.locator(".nbcuda-summary")).to_be_hidden()
+    expect(inspection.locator(".nbcuda-bars")).to_be_visible()
+    if trusted:
+        expect(inspection.get_by_text(re.compile("(displaying|Loading) widget"))).to_be_hidden()
+        assert inspection.get_by_text(re.compile("(displaying|Loading) widget")).count() == 1
+
+
+def test_a_report_is_only_ever_text_and_needs_no_view(app, name):
+    report = json.loads(reports.marked_up().to_json())
+    view = json.dumps(explorer.describe(reports.marked_up(), "key"))
+    without_a_view = [
+        reported(report),
+        reported(report, version=99, view=view),
+        reported(report, version=1, view=view[:-9]),
+        reported(report, version=1, view='{"findings": [{}], "notes": [], "warnings": []}'),
+    ]
+    nonsense = reported({"status": {}, "findings": [None], "warnings": 3})
+    cells = open_saved(app, name, reported(report, version=1, view=view), *without_a_view, nonsense)
+    expect(cells.first.locator(".xtick").last).to_have_text(reports.MARKUP)
+    for index in range(1, 5):
+        verdict = cells.nth(index).locator(".nbcuda-saved")
+        expect(verdict).to_contain_text(f"nbcuda report: violation{reports.MARKUP}")
+    expect(cells.last).to_contain_text("nbcuda report: unreadable")
+    assert cells.locator(".nbcuda-explorer").count() == 1
+    assert cells.locator(".nbcuda-saved").locator("img, a, script, mjx-container").count() == 0
