@@ -220,6 +220,9 @@ def test_the_banner_offers_replay_once_the_context_is_dead(app, name):
     expect(banner).to_have_count(0)
     assert source(app, 1) == f"%%cudacheck --replay\n{code}"
 
+    run(app, cells.last, "import ipywidgets; ipywidgets.Widget.close_all()")
+    expect(cell.locator(SAVED_VIEW)).to_be_visible()
+
 
 def test_a_reopened_notebook_has_banners_on_the_asserts_only(app, name):
     printed = "Loss.cu:250: f: block: [0,0,0], thread: [2,0,0] Assertion `t >= 0` failed.\n"
