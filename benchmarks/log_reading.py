@@ -10,6 +10,7 @@ from nbcuda.diagnosis import explain_file
 ASSERT = b"Loss.cu:250: kernel: block: [0,0,0], thread: [1,0,0] Assertion `t < n_classes` failed."
 SHAPES = {
     "training output": b"epoch 3, step 1200: loss 0.2318, accuracy 0.9312, 412 samples/s\n",
+    "failed tests": b"FAILED tests/test_m.py::test_a - AssertionError: check failed, error 0.1\n",
     "nothing but asserts": ASSERT + b"\n",
     "one line of asserts": ASSERT,
     "one line that never ends an assert": ASSERT[:-8],

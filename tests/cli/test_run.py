@@ -23,10 +23,11 @@ def run(folder, source, *flags):
 def test_the_program_sees_what_python_would_show_it(program, tmp_path):
     (tmp_path / "app").mkdir()
     source = """
-        import os, pickle, sys
+        import atexit, pickle, sys
         class Mine: pass
         assert "torch" not in sys.modules
         print(sys.argv, __name__, __file__, sys.path[0], input(), len(pickle.dumps(Mine())))
+        atexit.register(lambda: print(len(pickle.dumps(Mine())), __builtins__.__name__))
         print("é", file=sys.stderr)
         sys.exit(3)
     """
@@ -70,6 +71,34 @@ def test_an_ordinary_error_keeps_its_traceback(tmp_path):
     plain = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
     assert (result.returncode, report.status) == (1, "error")
     assert result.stderr.startswith(plain.stderr)
+
+
+@posix
+def test_a_violation_in_a_fork_or_before_a_hard_exit_is_not_lost(tmp_path):
+    source = """
+        import multiprocessing, os, torch
+        look_up = lambda row: torch.zeros(4)[torch.tensor([row])]
+        process = multiprocessing.get_context("fork").Process(target=look_up, args=(7,))
+        process.start(), process.join()
+        try:
+            look_up(8)
+        finally:
+            os._exit(0)
+    """
+    result, report = run(tmp_path, source)
+    assert result.returncode == 1
+    assert {finding.offenders[0].value for finding in report.findings} == {"7", "8"}
+
+
+@posix
+def test_a_closed_stderr_neither_ends_the_script_nor_loses_the_report(tmp_path):
+    Report(status="ok").save(tmp_path / "rank-0.json")  # of an earlier job
+    path = script(tmp_path, "import sys\nprint('x' * 10**6, file=sys.stderr)\nsys.exit(3)")
+    command = [*NBCUDA, "run", "--report-dir", tmp_path, path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert process.returncode == 3
+    assert [Report.load(each).status for each in tmp_path.glob("*.json")] == ["error"]
 
 
 @posix

@@ -54,6 +54,12 @@ def test_a_sticky_error_without_assert_lines():
     assert said in report.error.message
 
 
+def test_only_the_assert_is_kept_from_the_user():
+    sieve, quoted = diagnosis.AssertSieve(), f"ValueError: the job said {line('old')}"
+    assert sieve.sift(f"saving ... {line('new')}{quoted}") == f"saving ...\n{quoted}"
+    assert [entry.condition for entry in sieve.complete(CRASHED).device_asserts] == ["new"]
+
+
 def test_ordinary_output_changes_nothing():
     assert diagnosis.with_stderr(CRASHED, ["x.c:1: f: Assertion `p' failed.", "Killed"]) == CRASHED
     clean = Report(status="ok")

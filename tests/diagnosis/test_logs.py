@@ -189,6 +189,60 @@ def test_a_notebooks_traceback(last_line, verdict):
     assert verdict in report.to_text()
 
 
+def crashed_at(source, path="/env/site-packages/torch/nn/functional.py"):
+    return (
+        f'Traceback (most recent call last):\n  File "{path}", line 40, in embedding\n'
+        f"    {source}\nRuntimeError: CUDA error: device-side assert triggered\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("condition", "source", "verdict"),
+    [
+        (None, "return torch._C._nn.cross_entropy_loss(x, y)", "labels numbered from 1"),
+        (None, "total += loss.item()", "is probably innocent"),
+        ("ind >=0 && ind < ind_dim_size", "y = table[ids]", "may be at fault"),
+        ("-sizes[i] <= index", 'x = batch["input_ids"].to(device)', "is probably innocent"),
+        ("input[0] != 0", "torch.multinomial(probs, 1)", "may be at fault"),
+        ("end >= begin", "my_kernel(x)", "may be innocent"),
+    ],
+)
+def test_the_verdict_on_the_tracebacks_line(condition, source, verdict):
+    log = (printed(condition) if condition else "") + crashed_at(source)
+    assert verdict in nbcuda.explain(log).to_text()
+
+
+@pytest.mark.parametrize(
+    "mangle",
+    [
+        hard_wrap(55),
+        each_line(lambda line: f"trainer-1  | {line}"),
+        each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stderr"})),
+        json.dumps,
+    ],
+)
+def test_a_traceback_survives_mangling(mangle):
+    error = nbcuda.explain(mangle(crashed_at("out = emb(x)", r"C:\a\_proj\train.py"))).error
+    assert (error.type, error.frames[0].source) == ("RuntimeError", "out = emb(x)")
+    assert error.frames[0].file == r"C:\a\_proj\train.py"
+
+
+def test_an_earlier_traceback_is_not_blamed():
+    earlier = crashed_at("import foo").replace(
+        "RuntimeError: CUDA error: device-side assert triggered", "ImportError: foo"
+    )
+    log = f"{earlier}step 1\nstep 2\nRuntimeError: CUDA error: device-side assert triggered"
+    assert nbcuda.explain(log).error.frames == ()
+
+
+def test_differing_details_do_not_crowd_out_a_later_assert():
+    detailed = (
+        "R.cu:2: k: block: [0,0,0], thread: [0,0,0]: Assertion failed: `repeat >= 0`: got {}\n"
+    )
+    log = "".join(map(detailed.format, range(500))) + printed(CLASSES)
+    assert [entry.lines for entry in nbcuda.explain(log).device_asserts] == [500, 1]
+
+
 def test_wording(golden):
     log = (LOGS / "torch1-nll-then-cublas.log").read_text("utf-8")
     golden("log.txt", nbcuda.explain(log).to_text())

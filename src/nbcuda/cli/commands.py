@@ -29,8 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = arguments.command(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # as into `head`; Python would complain again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as into `head`
+        terminal.discard(sys.stdout)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -83,6 +83,8 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
         for index, word in enumerate(words[1:], 1):
             if word == "--":
                 return words[:index], words[index + 1 :]
+            if word.startswith("-m") and word != "-m":
+                return words[:index], ["-m", word[2:], *words[index + 1 :]]
             if words[index - 1] != "--report-dir" and (word == "-m" or not word.startswith("-")):
                 return words[:index], words[index:]
     return words, []
@@ -100,6 +102,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _explain(arguments: argparse.Namespace) -> int:
     if arguments.file == "-":
+        if sys.stdin is None:
+            raise ValueError("standard input is closed; pipe the log in, or name its file")
         report = diagnosis.explain_file(sys.stdin.buffer)
     else:
         with open(arguments.file, "rb") as file:
@@ -114,7 +118,8 @@ def _explain(arguments: argparse.Namespace) -> int:
 def _show(arguments: argparse.Namespace) -> int:
     path, page = arguments.path, arguments.html
     report = ranks.load_job(path) if path.is_dir() else Report.load(path)
-    if page and page.exists() and page.samefile(path):
+    sources = path.glob("*.json") if path.is_dir() else [path]
+    if page and page.exists() and any(map(page.samefile, sources)):
         raise ValueError("--html would overwrite the report; name another file")
     terminal.show(report, sys.stdout)
     if page:

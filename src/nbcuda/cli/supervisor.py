@@ -19,6 +19,7 @@ from nbcuda.report import Failure, Frame, Report, ranks
 
 # How long a failed rank may take over its own clean-up, which can wait for its peers forever.
 _GRACE_SECONDS = 10
+_MAX_FORKS = 8
 
 
 def run(program: Sequence[str], report_dir: Path | None, *, trace: bool) -> int:
@@ -45,15 +46,19 @@ def run(program: Sequence[str], report_dir: Path | None, *, trace: bool) -> int:
             returncode = _follow(child, sieve, result if world_size > 1 else None)
             report = Report.load(result) if result.exists() else None
             report = _concluded(report, returncode, child, forwarding.received)
-        report = diagnosis.with_stderr(report, sieve.lines)
+            report = _with_raised(report, child, reported=result.exists())
+        report = sieve.complete(report)
         ended_at = report.environment.ended_at or ranks.now()
         report = replace(
             report, environment=replace(report.environment, rank=rank, ended_at=ended_at)
         )
         prefix = f"[rank{rank}]: " if world_size > 1 else ""
-        terminal.show(report, sys.stderr, after_traceback=True, prefix=prefix)
-        if destination:
-            report.save(destination)
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                terminal.show(report, sys.stderr, after_traceback=True, prefix=prefix)
+        finally:
+            if destination:
+                report.save(destination)
     if returncode is not None and returncode < 0:
         signals.die_of(-returncode)
     return returncode or int(report.status != "ok")
@@ -77,8 +82,10 @@ def _follow(child: Child, sieve: diagnosis.AssertSieve, result: Path | None) -> 
 
 
 def _relay(text: str) -> None:
-    if text:
+    try:
         terminal.write(sys.stderr, text)
+    except BrokenPipeError:  # as into `head`; the script runs on, and its report is still saved
+        terminal.discard(sys.stderr)
 
 
 def _concluded(
@@ -96,6 +103,16 @@ def _concluded(
         return Report(status="interrupted", error=failure)
     failure = Failure(type="Crash", message=message, frames=_last_frames(child))
     return replace(report, status="crashed", error=failure, warnings=())
+
+
+def _with_raised(report: Report, child: Child, *, reported: bool) -> Report:
+    """Add the violations of forks, and of a script that left with no time to report."""
+    paths = sorted(child.directory.glob("raised-*.json"))
+    others = [path for path in paths if not reported or path.stem != f"raised-{child.pid}"]
+    findings = tuple(each for path in others[:_MAX_FORKS] for each in Report.load(path).findings)
+    if not findings or report.status == "device_error":
+        return report
+    return replace(report, status="violation", findings=(*report.findings, *findings))
 
 
 def _last_frames(child: Child) -> tuple[Frame, ...]:

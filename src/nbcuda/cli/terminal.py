@@ -36,3 +36,8 @@ def write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "replace").decode(encoding))
     stream.flush()
+
+
+def discard(stream: TextIO) -> None:
+    """Give up on a stream whose reader has gone. Python would complain again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from nbcuda import diagnosis, state
+from nbcuda import state
 from nbcuda.kernel import endings, progress
 from nbcuda.kernel.client import Message
 from nbcuda.kernel.disposable import Worker
@@ -67,7 +67,7 @@ class Execution:
         returncode = child.wait(2) if report is None else None
         self._drain(ended=report is not None and self._idle)
         report = report or endings.crashed(returncode, self._relay.tail, self._last_frames())
-        return diagnosis.with_stderr(report, self._relay.stderr_lines)
+        return self._relay.complete(report)
 
     def debug(self) -> None:
         """Relay the worker's debugger, until the user quits it or interrupts."""

@@ -11,6 +11,7 @@ from nbcuda import diagnosis
 from nbcuda.kernel.client import Message
 from nbcuda.kernel.frontend import FrontEnd
 from nbcuda.process import journal
+from nbcuda.report import Report
 
 _TAIL_CHARACTERS = 2000
 
@@ -31,10 +32,9 @@ class Relay:
         self._received: Counter[str] = Counter()
         self._sieve = diagnosis.AssertSieve()
 
-    @property
-    def stderr_lines(self) -> list[str]:
-        """The asserts among what was written to descriptor 2, and the last of the rest."""
-        return self._sieve.lines
+    def complete(self, report: Report) -> Report:
+        """The report, with whatever asserts were written to descriptor 2."""
+        return self._sieve.complete(report)
 
     def message(self, message: Message) -> None:
         """Take a message that the worker published."""

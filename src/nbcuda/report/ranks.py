@@ -30,10 +30,11 @@ def claim(folder: Path, rank: int | None, world_size: int) -> Path:
     if not os.access(folder, os.W_OK):
         raise ValueError(f"cannot write reports to {folder}; name another --report-dir")
     path = folder / ("report.json" if rank is None else f"rank-{rank}.json")
-    for other in folder.glob("rank-*.json") if rank == 0 else ():
+    for other in folder.glob("rank-*.json") if not rank else ():
         number = other.stem.removeprefix("rank-")
-        if number.isdecimal() and int(number) >= world_size:
+        if number.isdecimal() and (rank is None or int(number) >= world_size):
             other.unlink(missing_ok=True)
+    (folder / "report.json").unlink(missing_ok=True)
     path.unlink(missing_ok=True)
     return path
 

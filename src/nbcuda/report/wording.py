@@ -209,8 +209,8 @@ def failure_notes(report: Report) -> Iterator[str]:
 
 def _assert_note(entry: DeviceAssert) -> str:
     condition = f"`{entry.condition}`" if entry.condition else "an assert with no text"
-    kernel = f" in `{entry.kernel}`" if entry.kernel else ""
-    location = f" ({entry.location})" if entry.location else ""
+    kernel = f" in `{entry.kernel}`" if entry.kernel not in ("", "unknown") else ""
+    location = f" ({entry.location})" if entry.location not in ("", "unknown:0") else ""
     ops = f"; it is printed by {', '.join(entry.ops)}" if entry.ops else ""
     details = f", with the words: {entry.details}" if entry.details else ""
     return f"{condition} failed{kernel}{location}, {counted(entry.lines, 'time')}{details}{ops}"

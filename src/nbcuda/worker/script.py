@@ -7,6 +7,7 @@ the program imports torch, so that whatever it sets before that still takes effe
 from __future__ import annotations
 
 import atexit
+import builtins
 import os
 import runpy
 import sys
@@ -14,6 +15,7 @@ import threading
 import types
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 # How long a rank may go on handling a violation, as in a `finally` that waits at a barrier.
 _UNWIND_SECONDS = 5
+_SPAWNERS = ("multiprocessing.popen_spawn", "multiprocessing.popen_forkserver")
+_SPAWN_WARNING = "processes that the script spawned were not checked; start ranks with torchrun"
 
 
 class _Run:
@@ -65,6 +69,8 @@ class _Run:
             report = Report(status="interrupted" if interrupted else "error", error=failure)
         else:
             report = Report(status="ok")
+        if any(name.startswith(_SPAWNERS) for name in list(sys.modules)):
+            report = replace(report, warnings=(*report.warnings, _SPAWN_WARNING))
         environment = replace(report.environment, ended_at=self._ended_at)
         replace(report, environment=environment).save(self._result)
 
@@ -75,6 +81,8 @@ class _Run:
 
     def _violated(self, violation: Violation) -> None:
         self._ended_at = ranks.now()
+        # At once, since a fork writes no report and `os._exit` leaves no time for one.
+        violation.report.save(self._result.with_name(f"raised-{os.getpid()}.json"))
         if os.environ.get("WORLD_SIZE", "1") != "1":
             if self._unwinding:
                 self._unwinding.cancel()
@@ -93,9 +101,14 @@ class _Run:
 
 
 def _execute(program: Sequence[str]) -> None:
+    # runpy's public functions would take the module away again, while threads and exit handlers
+    # still need it.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module)["__builtins__"] = builtins
     if program[0] == "-m":
         sys.argv[:] = program[1:]
-        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        run_as_main = getattr(runpy, "_run_module_as_main")  # noqa: B009 (what `python -m` calls)
+        run_as_main(program[1])
         return
     sys.argv[:] = program
     path = os.path.abspath(program[0])
@@ -104,9 +117,7 @@ def _execute(program: Sequence[str]) -> None:
     if os.path.isdir(path) or path.endswith((".pyz", ".zip", ".pyc")):
         runpy.run_path(program[0], run_name="__main__")
         return
-    # runpy would take the module away again, while threads and exit handlers still need it.
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = path
+    module.__file__, module.__loader__ = path, SourceFileLoader("__main__", path)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 

@@ -14,7 +14,9 @@ from nbcuda.report import DeviceAssert
 _XYZ = r"\[? ?\d{1,10}, ?\d{1,10}, ?\d{1,10} ?\]?"
 _THREAD = re.compile(rf"(?:block: ?{_XYZ}, ?)?thread: ?{_XYZ}:? *|(?=Device-side ?assertion ?[`'])")
 _OPENING = re.compile(r"(?:Device-side ?a|A)ssertion ?(?P<detailed>failed: ?)?[`']?")
-_CLOSING = re.compile(r"[`'] ?failed")
+_CLOSING = re.compile(r"` ?failed")
+_BARE_CLOSING = re.compile(r"'? ?failed")
+_HEADLESS = re.compile(r"Assertion ?`(?![^`]*' failed)")
 _ORIGIN = re.compile(r"([\w+-]{1,80}(?:\.\w{1,4})?):(\d{1,6}): ?")
 _MAX_CONDITION = 600
 _MAX_HEAD = 1200
@@ -40,7 +42,9 @@ class Sighting(NamedTuple):
 
 def sightings(line: str) -> Iterator[Sighting]:
     """The asserts in one line, which may hold other output, or several run together."""
-    marks = list(_THREAD.finditer(line))
+    if "ssertion" not in line:
+        return
+    marks = list(_THREAD.finditer(line)) if "thread:" in line or "Device-side" in line else []
     for index, mark in enumerate(marks):
         start = max(marks[index - 1].end() if index else 0, mark.start() - _MAX_HEAD)
         end = min(
@@ -49,9 +53,9 @@ def sightings(line: str) -> Iterator[Sighting]:
         )
         if sighting := _read(line[start : mark.start()], line[mark.end() : end]):
             yield sighting
-    if not marks and (start := line.find("Assertion")) >= 0:
+    if not marks and (opening := _HEADLESS.search(line)):
         # The host's asserts look the same, so without a thread only a known condition counts.
-        sighting = _read("", line[start : start + _MAX_CONDITION])
+        sighting = _read("", line[opening.start() :][:_MAX_CONDITION])
         if sighting and sighting.condition and conditions.look_up("", sighting.condition)[0]:
             yield sighting
 
@@ -66,12 +70,12 @@ def _read(head: str, tail: str) -> Sighting | None:
         condition, _, details = body.rpartition("`:") if "`:" in body else (body, "", "")
         return Sighting(*origin, condition.strip("` "), "detailed", details.strip())
     # A condition can hold backticks, and Markdown can eat them all.
-    ends = [match.start() for match in _CLOSING.finditer(body)][-1:] or [body.find("failed")]
-    if ends[0] < 0:
+    closing = [*_CLOSING.finditer(body)][-1:] or [*_BARE_CLOSING.finditer(body)][:1]
+    if not closing:
         intruder = _ORIGIN.search(body)
         condition = re.sub(r"\S*$", "", body[: intruder.start()]) if intruder else body
         return Sighting(*origin, re.sub(r"` ?f?a?i?l?e?$", "", condition.strip()), "cut")
-    return Sighting(*origin, body[: ends[0]].strip(), "whole")
+    return Sighting(*origin, body[: closing[0].start()].strip(), "whole")
 
 
 def _origin(head: str) -> tuple[str, str]:
@@ -91,10 +95,11 @@ class Folder:
 
     def __init__(self) -> None:
         self._counts: Counter[Sighting] = Counter()
+        self._details: dict[str, str] = {}
         self._loose: deque[str] = deque(maxlen=_MAX_WRAPPED)  # lines that ended no assert
 
     def feed(self, line: str) -> None:
-        found = list(sightings(line)) if "ssertion" in line else []
+        found = list(sightings(line))
         whole = [each for each in found if each.form != "cut" and each.location]
         if whole or len(line) > _MAX_HEAD + _MAX_CONDITION:
             self.flush()
@@ -115,8 +120,11 @@ class Folder:
 
     def _count(self, found: Sequence[Sighting]) -> None:
         for sighting in found:
-            if sighting in self._counts or len(self._counts) < _MAX_KINDS:
-                self._counts[sighting] += 1
+            key = sighting._replace(details="") if sighting.details else sighting
+            if key in self._counts or len(self._counts) < _MAX_KINDS * (1 + (key.form == "whole")):
+                self._counts[key] += 1
+                if sighting.details:
+                    self._details.setdefault(key.condition, sighting.details)
 
     def folded(self) -> tuple[DeviceAssert, ...]:
         """One entry for each assert, in the order that they first appeared."""
@@ -141,13 +149,14 @@ class Folder:
             lines=sum(self._counts[each] for each in complete or group),
             meaning=topic.meaning,
             usual_causes=topic.usual_causes,
-            details=next((each.details for each in group if each.details), ""),
+            details=self._details.get(leader.condition, ""),
         )
 
 
 def _rejoined(lines: Sequence[str]) -> list[Sighting]:
     """The asserts in lines that a terminal wrapped at its width, or an editor between words."""
-    if "ssertion" not in "".join(lines):
+    joined = "".join(lines)
+    if "ssertion" not in joined or not ("thread:" in joined or "Device-side" in joined):
         return []
     width = max(map(len, lines))
     at_width = sum(len(line) == width for line in lines) >= max(min(len(lines) - 1, 2), 1)

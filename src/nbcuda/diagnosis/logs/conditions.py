@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -71,6 +72,11 @@ _UNNAMED = Topic(
     "a tensor that had to be true was false, as when an accumulating index is out of range",
     _INDICES,
 )
+# Windows and old releases print this in the place of every message of `_assert_async`.
+_UNWORDED = Topic(
+    "a check on a tensor failed, most often on probabilities to sample from that hold NaN",
+    (*_SAMPLING.usual_causes, "an index out of range in an accumulating `index_put`"),
+)
 _OWN = Topic("a tensor given to `torch._assert_async` was false", ())
 _NAN = Topic("NCCL's NaN check found NaN in a tensor", ("gradients that diverged",))
 
@@ -96,7 +102,7 @@ _KNOWN = [
     (r"index out of bounds: .*tmp", "index embedding gather scatter nll_loss", _LOOKUP),
     (r"index_select\(\)", "index_select", _WRAPPING),
     (r"embedding_renorm_", "embedding_renorm_", _LOOKUP),
-    (r"end >= begin", "embedding_bag", _OFFSETS),
+    (r"(?i)^(embedding_?bag\w*)?\|end >= begin", "embedding_bag", _OFFSETS),
     (r"EmbeddingBag|input\[emb\] < numRows", "embedding_bag", _LOOKUP),
     (r"dstAddDimSize", "index_add index_reduce", _ALONG),
     (r"index_copy_\(\)|dstCopyDimSize", "index_copy", _ALONG),
@@ -128,14 +134,32 @@ _KNOWN = [
     (r"cond && message", "_validate_compressed_sparse_indices", _SPARSE),
     (r"gemm dimension|offset to be less than", "_grouped_mm", _OFFSETS),
     (r"dynamic dimension byte size", "_grouped_mm", _ALIGNMENT),
-    (r"^(_assert_async_cuda_kernel)?\|$|\|input\[0\] != 0$", "_assert_async index_put", _UNNAMED),
+    (r"^(_assert_async_cuda_kernel)?\|$", "_assert_async index_put", _UNNAMED),
+    (r"\|input\[0\] != 0$", "multinomial _assert_async index_put", _UNWORDED),
     (r"_assert_async_cuda_kernel", "_assert_async", _OWN),
     (r"(?i)(NanCheck|checkForNaN|checkChunk).*!isnan\(", "", _NAN),
 ]
+_ALIASES = {
+    "cross_entropy_loss": "cross_entropy",
+    "nll_loss_nd": "nll_loss",
+    "nll_loss2d": "nll_loss",
+}
 _COMPILED = [(re.compile(pattern.replace(" ", "")), ops, topic) for pattern, ops, topic in _KNOWN]
 _INDUCTOR = re.compile(r"index out of bounds: ?(?:0 ?<= ?)?\S*tmp\d+.*?(?:< ?(\w+))?$")
 
 
+def topic_of(name: str) -> Topic | None:
+    """What it means when the operator of this name asserts."""
+    listed = [(names.split(), topic) for _, names, topic in _KNOWN if name in names.split()]
+    return min(listed, key=lambda entry: entry[0].index(name))[1] if listed else None
+
+
+def operator_of(function: str) -> str:
+    """The operator's name, for a function that a traceback may show in its place."""
+    return _ALIASES.get(function, function)
+
+
+@functools.lru_cache(maxsize=1024)
 def look_up(kernel: str, condition: str) -> tuple[tuple[str, ...], Topic]:
     """The operators whose kernels have this condition, and its topic. Empty if it is unknown."""
     text = "".join(f"{kernel}|{condition}".split())

@@ -24,6 +24,7 @@ _ECHO = re.compile(
     r"CU(?:BLAS|DNN)_STATUS_(?:NOT_INITIALIZED|EXECUTION_FAILED|INTERNAL_ERROR|ALLOC_FAILED"
     r"|MAPPING_ERROR)\w{0,20}|cublas runtime error ?: library not initialized"
 )
+_SUSPICIOUS = re.compile(r"CU|cu[db]|HIP|HSA|Triton|side ?assert|gered|illegal|launch|address")
 _EXCEPTION = re.compile(r"\b((?:\w{1,40}\.){0,4}\w{0,40}(?:Error|Exception)): (.*)")
 
 _PYTHON_FRAME = re.compile(
@@ -34,6 +35,7 @@ _IPYTHON_FRAME = re.compile(
     r"(?:(?::|, line )(?P<line>\d{1,9}))?"
     r"(?:,? in (?P<function>[^\s(]+).*)?$"
 )
+_MAY_NAME_A_FRAME = re.compile(r"\.py|<ipython|Cell In")
 _ARROW = re.compile(r"-+> ?(\d{1,9}) (.*)")
 
 
@@ -62,15 +64,18 @@ class ErrorReader:
         self.sticky = False
         self.echo: str | None = None
         self._frames: deque[Frame] = deque(maxlen=60)
-        self._wants_source = False
+        self._margin: tuple[int, bool] | None = None  # of a frame whose source may come next
+        self._since_exception = 0
+        self._ended = False
         self._previous = ""
 
     def feed(self, line: str) -> None:
         previous, self._previous = self._previous, line[-100:]
-        if "rror" in line or "RROR" in line or "_STATUS_" in line or "gered" in line:
+        self._since_exception += 1
+        if _SUSPICIOUS.search(previous[-40:] + line):
             self._read_error(line, previous)
         if len(line) < _MAX_LINE:
-            self._read_traceback(line.strip())
+            self._read_traceback(line.rstrip())
 
     def _read_error(self, line: str, previous: str) -> None:
         for text in (line, previous + line, f"{previous} {line}"):  # it may have been wrapped
@@ -85,28 +90,40 @@ class ErrorReader:
         # A library's own line about the error gives way to Python's exception.
         if self.failure is None or (exception and self.failure.type == "error"):
             kind, message = exception.groups() if exception else ("error", text)
-            self.failure = Failure(type=kind, message=message, frames=tuple(self._frames))
+            # An earlier exception's traceback is not this one's, though its line may be wrapped.
+            frames = () if self._ended and self._since_exception > 1 else tuple(self._frames)
+            self.failure = Failure(type=kind, message=message, frames=frames)
 
     def _read_traceback(self, line: str) -> None:
-        wants_source, self._wants_source = self._wants_source, False
+        margin, self._margin = self._margin, None
+        bare = line.lstrip()
         if "Traceback (most" in line:
             self._frames.clear()
         elif "File " in line and (match := _PYTHON_FRAME.search(line)):
             self._add(match)
-            self._wants_source = True
-        elif line.startswith("-") and self._frames and (arrow := _ARROW.match(line)):
+            prefix = line[: match.start()]  # a logger's, then the traceback's own indent
+            self._margin = len(prefix.rstrip()), prefix.endswith("  ")
+        elif bare.startswith("-") and self._frames and (arrow := _ARROW.match(bare)):
             self._frames[-1] = replace(
                 self._frames[-1], line=int(arrow[1]), source=arrow[2].strip()
             )
-        elif (".py" in line or "<ipython" in line or "Cell In" in line) and (
-            match := _IPYTHON_FRAME.match(line)
-        ):
+        elif _MAY_NAME_A_FRAME.search(line) and (match := _IPYTHON_FRAME.match(bare)):
             self._add(match)
-        elif wants_source and not _EXCEPTION.match(line):
-            self._frames[-1] = replace(self._frames[-1], source=line[:400])
+        elif (
+            margin
+            and (not margin[1] or line[margin[0] :].startswith("  "))
+            and not _EXCEPTION.match(bare)
+        ):
+            self._frames[-1] = replace(self._frames[-1], source=line[margin[0] :].strip()[:400])
+        elif self._frames and not self._ended and "rror: " in line and _EXCEPTION.search(line):
+            self._ended, self._since_exception = True, 0
+        elif margin and margin[1]:
+            self._margin = margin  # this was the rest of a wrapped line
 
     def _add(self, match: re.Match[str]) -> None:
-        file = match["file"]
+        if self._ended:
+            self._frames.clear()
+        self._ended, file = False, match["file"]
         self._frames.append(
             Frame(
                 file=file.replace("In [", "In["),

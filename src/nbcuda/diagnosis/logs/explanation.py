@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
-from nbcuda.diagnosis.logs import text
+from nbcuda.diagnosis.logs import conditions, text
 from nbcuda.diagnosis.logs.asserts import Folder
 from nbcuda.diagnosis.logs.errors import ErrorReader
 from nbcuda.report import DeviceAssert, Frame, Report, Status, wording
 
 _TELLING = re.compile(r"ssert|hread: |rror|RROR|_STATUS_|gered|failed|Traceback|File ")
+_TENSOR_SUBSCRIPT = re.compile(r"""[\w)\]]\[[^\]"']*[A-Za-z]""")
+_ONLY_WAITS = re.compile(r"\.(item|cpu|tolist|numpy|backward|synchronize)\(|print\(")
 _LINE = re.compile(r"[^\n]+")
 _NEXT_STEP = (
     "to see the value, the size and the real line, put `%%cudacheck` above the cell, or run the "
@@ -67,26 +69,36 @@ def _notes(asserts: Sequence[DeviceAssert], errors: ErrorReader) -> Iterator[str
         return
     if errors.echo:
         yield f"`{errors.echo}` is only an echo: that library was next to use the dead context"
-    if not asserts:
+    if not asserts and errors.failure and "assert" in errors.failure.message.lower():
         yield (
             "the log has no line that says which check failed; CUDA writes those to the "
             "process's stderr, which for a notebook is the Jupyter server's log"
         )
+    elif not asserts:
+        yield "a kernel failed without saying why, as after an index that nothing checked"
     if errors.failure and (frames := errors.failure.frames):
         yield _on_the_traceback(frames, asserts)
     yield _NEXT_STEP
 
 
 def _on_the_traceback(frames: Sequence[Frame], asserts: Sequence[DeviceAssert]) -> str:
-    own = wording.own_frame(frames) or frames[-1]
-    place, source = wording.place(own.file, own.line), frames[-1].source
-    names = {op.removeprefix("aten.").strip("_") for entry in asserts for op in entry.ops}
-    called = {name.strip("_") for name in re.findall(r"\b(\w+)\(", source)}
-    if "cross_entropy" in names:
-        names |= {"cross_entropy_loss", "nll_loss_nd", "nll_loss2d"}
-    if names & called or ("index_put" in names and re.search(r"[\w)]\[[^\]]*[A-Za-z]", source)):
-        return f"the traceback's line ({place}) reaches an operator that fits, and may be at fault"
+    own, source = wording.own_frame(frames) or frames[-1], frames[-1].source
+    line = f"the traceback's line ({wording.place(own.file, own.line)})"
+    called = [conditions.operator_of(name.rstrip("_")) for name in re.findall(r"(\w+)\(", source)]
+    if _TENSOR_SUBSCRIPT.search(source):
+        called.append("index")
+    asserting = {op.removeprefix("aten.").rstrip("_") for each in asserts for op in each.ops}
+    if asserting & set(called):
+        return f"{line} reaches an operator that fits the assert, and may be at fault"
+    for name in () if asserts else called:
+        if topic := conditions.topic_of(name):
+            return (
+                f"{line} reaches `{name}`, and may be at fault; if so, {topic.meaning}, and the "
+                f"usual causes are: {'; '.join(topic.usual_causes)}"
+            )
+    # A kernel that we don't know may be launched by any line.
+    sure = _ONLY_WAITS.search(source) or all(each.ops for each in asserts)
     return (
-        f"the traceback's line ({place}) is probably innocent: launches are asynchronous, so "
+        f"{line} {'is probably' if sure else 'may be'} innocent: launches are asynchronous, so "
         "the error surfaces at a later call, unless `CUDA_LAUNCH_BLOCKING=1` was set"
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from nbcuda.diagnosis.logs.asserts import Folder, sightings
 from nbcuda.diagnosis.logs.errors import is_device_error
 from nbcuda.report import Report
 
+_QUOTING = re.compile(r"(Error|Exception): ")  # an exception's message is no GPU's
 _LONGEST_LINE = 1 << 16
 # How long an unfinished line is held back, in case it becomes an assert's.
 _HOLD_SECONDS = 0.2
@@ -20,15 +21,10 @@ class AssertSieve:
     """Lets stderr through as it arrives, but for an assert's lines, which a report will fold."""
 
     def __init__(self) -> None:
-        self._asserts: deque[str] = deque(maxlen=200_000)
-        self._others: deque[str] = deque(maxlen=200)
+        self._folder = Folder()
+        self._sticky: str | None = None
         self._unfinished = ""
         self._held_since = 0.0
-
-    @property
-    def lines(self) -> list[str]:
-        """The asserts, and the last of the rest."""
-        return [*self._asserts, *self._others]
 
     def sift(self, text: str = "") -> str:
         """What may be shown now. Call it with no text as time passes."""
@@ -46,29 +42,36 @@ class AssertSieve:
         text, self._unfinished = self._unfinished, ""
         return self._without_asserts(text)
 
+    def complete(self, report: Report) -> Report:
+        """The report, with the asserts that fired and the status that they call for."""
+        folded, sticky = self._folder.folded(), self._sticky
+        # A run that finished may well have printed the error's name, as an earlier run's log does.
+        if not folded and (sticky is None or report.status not in ("crashed", "error")):
+            return report
+        error = report.error
+        if sticky and error and not folded and not is_device_error(error.message):
+            error = replace(error, message=f"{error.message}\n{sticky}")
+        return replace(report, status="device_error", device_asserts=folded, error=error)
+
     def _without_asserts(self, text: str) -> str:
-        shown = []
-        for line in text.splitlines(keepends=True):
-            if "ssertion" in line and any(each.location for each in sightings(line)):
-                self._asserts.append(line.rstrip())
-            else:
-                self._others.append(line.rstrip())
-                shown.append(line)
-        return "".join(shown)
+        return "".join(map(self._shown_of, text.splitlines(keepends=True)))
+
+    def _shown_of(self, line: str) -> str:
+        location = next((each.location for each in sightings(line) if each.location), None)
+        before = line.partition(location)[0] if location else ""
+        if location and not _QUOTING.search(before):
+            self._folder.feed(line.rstrip())
+            # The assert may have run into the end of other output.
+            other = before.removeprefix("[CUDA_KERNEL_ASSERT]").rpartition(" ")[0]
+            return f"{other}\n" if other.strip() else ""
+        if self._sticky is None and is_device_error(line[:4000]):
+            self._sticky = line[:4000].strip()
+        return line
 
 
 def with_stderr(report: Report, lines: Iterable[str]) -> Report:
-    """The report, completed by what the process wrote to its standard error."""
-    folder, sticky = Folder(), None
+    """The report, completed by all that the process wrote to its standard error."""
+    sieve = AssertSieve()
     for line in lines:
-        folder.feed(line)
-        if sticky is None and is_device_error(line[:4000]):
-            sticky = line[:4000].strip()
-    folded = folder.folded()
-    # A run that finished may well have printed the error's name, as a log of an earlier run does.
-    if not folded and (sticky is None or report.status not in ("crashed", "error")):
-        return report
-    error = report.error
-    if sticky and error and not folded and not is_device_error(error.message):
-        error = replace(error, message=f"{error.message}\n{sticky}")
-    return replace(report, status="device_error", device_asserts=folded, error=error)
+        sieve.sift(line.rstrip("\n") + "\n")
+    return sieve.complete(report)
