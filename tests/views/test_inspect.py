@@ -212,3 +212,8 @@ def test_names_stay_text_and_a_large_batch_stays_small():
     assert "<img" not in markup
     assert "only the first 32 entries" in markup
     assert len(markup) + len(inspection.to_text()) < 150_000
+
+
+def test_positions_in_a_series_are_not_taken_for_its_labels():
+    assert "`.iloc`" in nbcuda.inspect(pd.Series([1, 9, 3], index=[1, 0, 2]), 4).to_text()
+    assert "`.iloc`" not in nbcuda.inspect(pd.Series([1, 9, 3]), 4).to_text()

@@ -41,7 +41,11 @@ def as_tensor(value: Any) -> tuple[torch.Tensor, str]:
     if isinstance(value, np.ndarray | np.generic):
         return _from_array(np.asarray(value)), ""
     if _is_pandas(value, "Series", "Index"):
-        return _from_series(value)
+        tensor, note = _from_series(value)
+        labels = value.index if _is_pandas(value, "Series") else None
+        if labels is None or labels.equals(sys.modules["pandas"].RangeIndex(len(labels))):
+            return tensor, note
+        return tensor, "; ".join(filter(None, [note, "positions are for `.iloc`, and not labels"]))
     if isinstance(value, list | tuple | range | Number):
         return _from_numbers(value), ""
     if isinstance(value, torch.nn.Module):
@@ -93,9 +97,8 @@ def _from_array(array: np.ndarray[Any, Any]) -> torch.Tensor:
 
 def _from_series(series: Any) -> tuple[torch.Tensor, str]:
     if series.dtype.name == "category":
-        return _from_array(
-            series.array.codes
-        ), "these are its category codes; -1 is a missing value"
+        note = "these are its category codes; -1 is a missing value"
+        return _from_array(series.array.codes), note
     plain = getattr(series.dtype, "numpy_dtype", None)  # of a nullable column
     if plain is None or plain.kind not in "biuf":
         return _from_array(series.to_numpy()), ""
