@@ -10,6 +10,7 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbconvert import HTMLExporter
+from traitlets.config import Config
 
 from nbcuda.report import MIME_TYPE
 
@@ -27,8 +28,14 @@ def execute(path: Path) -> nbformat.NotebookNode:
     """The notebook with its outputs. Only cells tagged ``raises-exception`` may fail."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
+        # Over TCP, ipykernel would open the demo with a warning about encryption.
+        sockets = Config(KernelManager={"transport": "ipc", "ip": str(Path(folder, "kernel"))})
         client = NotebookClient(
-            notebook, kernel_manager_class=ThisInterpreter, timeout=300, store_widget_state=False
+            notebook,
+            kernel_manager_class=ThisInterpreter,
+            config=sockets,
+            timeout=300,
+            store_widget_state=False,
         )
         client.execute(cwd=folder)
     return notebook
