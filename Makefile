@@ -38,6 +38,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/large_finding.py
 	$(BIN)/python benchmarks/inspector.py
 	$(BIN)/python benchmarks/check_speed.py
+	$(BIN)/python benchmarks/log_reading.py
 
 docs: $(VENV)/.demo
 	$(BIN)/python tools/update_docs.py
