@@ -58,6 +58,17 @@ def test_each_cause_names_a_lesson_that_teaches_it():
         assert id in (Path(__file__).parents[2] / lessons.LESSONS[id]).read_text("utf-8")
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "nn.Embedding(12, 8)(torch.arange(1, 13).repeat(3))",
+        "earlier = torch.zeros(500, 3)\ntorch.zeros(16, 3)[torch.tensor([0, 16, 4])]",
+    ],
+)
+def test_one_past_the_end_is_not_read_as_something_grander(source):
+    assert only_finding(source).causes[0].id == "off_by_one"
+
+
 def test_names_are_no_evidence():
     template = "{0} = torch.tensor([1, 2, 3, 3, 2])\nF.cross_entropy(torch.zeros(5, 3), {0})"
     rankings = {

@@ -41,6 +41,11 @@ def test_a_fired_assert(golden):
     golden("device-error.txt", diagnosis.with_stderr(report, [printed] * 96).to_text())
 
 
+def test_runs_of_rows_are_given_as_ranges():
+    report = report_of("for y in DataLoader([9, 0, 9, 9, 9, 9, 0, 9, 9], 9): F.one_hot(y, 2)")
+    assert "from rows 0, 2 to 5, 7, 8 of the dataset" in report.to_text()
+
+
 def test_control_characters_never_reach_the_terminal():
     report = Report(
         status="error", error=Failure(type="E", message="\x1b[2J\x9b"), warnings=("a\rb\x07",)

@@ -98,7 +98,7 @@ def test_outputs_stay_under_200_kb_and_say_what_they_left_out(shown, findings):
     assert [finding.count for finding in saved.findings] == [14] * findings
     assert saved.findings[0].histogram == reports.GARBAGE.histogram
     assert saved.findings[-1].frames[0].source == "f(x)"
-    assert "and 99,988 more" in outputs[0]["data"]["text/html"]
+    assert "rows 0 to 99999" in outputs[0]["data"]["text/html"]
     (live,) = lifetime._open
     assert [len(each["rows"]) for each in live.widget.view["findings"]] == [100] * findings
 

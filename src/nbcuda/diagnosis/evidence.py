@@ -204,7 +204,12 @@ class Evidence:
         for row in self.rows[:1]:
             first = next((i for i, value in enumerate(row) if value >= self.size), 0)
             run = row[max(first - 7, 0) : first + 1]
-            return len(run) >= 4 and list(run) == [run[0] + step for step in range(len(run))]
+            restarts = row[first + 1 : first + 3] == row[:2] and not self.config  # as labels may
+            return (
+                not restarts
+                and len(run) >= 4
+                and list(run) == [run[0] + step for step in range(len(run))]
+            )
         return False
 
     @cached_property

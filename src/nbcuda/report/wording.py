@@ -9,6 +9,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,7 +31,10 @@ def headline(report: Report) -> str:
     if report.source == "log" and (report.device_asserts or report.status == "ok"):
         return _log_headline(report.device_asserts)
     if report.status == "ok":
-        checked = f"{counted(report.calls_checked, 'call')} checked, nothing out of range"
+        outcome = (
+            "nothing out of range" if report.calls_checked else "as no operator with a rule ran"
+        )
+        checked = f"{counted(report.calls_checked, 'call')} checked, {outcome}"
         return "; ".join([checked, *report.notes])
     if report.device_asserts:
         return "a device-side assert fired in code that nbcuda could not check beforehand"
@@ -84,7 +88,7 @@ def notes(finding: Finding) -> Iterator[str]:
     if spread := _spread(finding):
         yield spread
     if finding.dataset_rows:
-        yield _rows(finding)
+        yield rows(finding)
     yield from _history(finding)
     where = f" in module `{finding.module}`" if finding.module else ""
     scanned = f"the {finding.quantity} of " if finding.quantity else ""
@@ -125,22 +129,36 @@ def _spread(finding: Finding) -> str | None:
     if nans:
         others = f"equal {low}" if low == high else f"lie between {low} and {high}"
         return f"{nans:,} of them {'is' if nans == 1 else 'are'} NaN; the others {others}"
+    if (
+        numbers[0] is finding.histogram.bins[0]
+        and numbers[-1] is finding.histogram.bins[-1]
+        and len(bad) < len(finding.histogram.bins)
+    ):
+        return f"they lie on both sides of the range, from {low} to {high}"
     if low != high:
         return f"they lie between {low} and {high}"
-    equal = f"all {finding.count:,} equal {low}" if finding.count > 1 else f"it equals {low}"
+    subject = {1: "it equals", 2: "both equal"}.get(finding.count, f"all {finding.count:,} equal")
+    equal = f"{subject} {low}"
     if finding.dim_size and low == str(finding.dim_size):
         return f"{equal}, one past the last valid index"
     return equal if finding.count > 1 else None
 
 
-def _rows(finding: Finding) -> str:
-    def listed(rows: Sequence[int]) -> str:
-        more = f" and {len(rows) - _MAX_ROWS:,} more" if len(rows) > _MAX_ROWS else ""
-        return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_MAX_ROWS]))}{more}"
+def _listed(numbers: Sequence[int]) -> str:
+    """``row 3``, or ``rows 3, 7 to 12, 40 and 9 more``."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    parts = [part for run in runs for part in ([run] if len(run) > 3 else [[n] for n in run])]
+    shown = (f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in parts[:_MAX_ROWS])
+    hidden = sum(map(len, parts[_MAX_ROWS:]))
+    more = f" and {hidden:,} more" if hidden else ""
+    return f"row{'s' * (len(numbers) > 1)} {', '.join(shown)}{more}"
 
-    whole = f", a subset; in the whole one, {listed(finding.source_rows)}"
+
+def rows(finding: Finding) -> str:
+    """Which of the dataset's rows the offenders came from."""
+    whole = f", a subset; in the whole one, {_listed(finding.source_rows)}"
     subject = "it comes" if finding.count == 1 else "they come"
-    note = f"{subject} from {listed(finding.dataset_rows)} of the dataset"
+    note = f"{subject} from {_listed(finding.dataset_rows)} of the dataset"
     return note + whole if finding.source_rows else note
 
 

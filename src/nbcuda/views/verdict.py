@@ -19,7 +19,7 @@ class Verdict(TypedDict):
     Attributes:
         context: Where the line is, and what would have been valid.
         source: The line as three parts, of which the second is marked. Empty if it is unknown.
-        lead: One sentence on how much is wrong.
+        lead: One sentence on how much is wrong, and in which rows of the dataset.
         notes: Whatever else was seen.
     """
 
@@ -34,14 +34,15 @@ class Verdict(TypedDict):
 
 def of_finding(finding: Finding) -> Verdict:
     lead = wording.tally(finding) if finding.shape else ""
-    notes = [note for note in wording.notes(finding) if note != lead]
+    rows = wording.rows(finding) if finding.dataset_rows else ""
+    notes = [note for note in wording.notes(finding) if note not in (lead, rows)]
     return {
         "code": finding.code or "violation",
         "message": finding.message,
         "context": _context(finding.frames, finding.requirement),
         "source": _source(finding.frames),
         "causes": advice(finding.causes),
-        "lead": lead,
+        "lead": "; ".join(filter(None, [lead, rows])),
         "notes": notes if finding.causes else [*notes, *wording.advice(finding)],
     }
 
@@ -63,7 +64,7 @@ def of_failure(report: Report) -> Verdict | None:
 
 
 def advice(causes: Sequence[Cause]) -> list[Advice]:
-    return [{"evidence": cause.evidence, "fix": cause.fix} for cause in causes]
+    return [{"evidence": f"{cause.evidence} (`{cause.id}`)", "fix": cause.fix} for cause in causes]
 
 
 def _context(frames: Sequence[Frame], requirement: str) -> str:

@@ -67,7 +67,7 @@ def _operand_values(frame: FrameType) -> tuple[list[tuple[str, Any]], list[str]]
             value = _evaluate(plain, scope)
         except Exception:
             if not isinstance(plain, ast.Slice):
-                unknown.append(ast.unparse(plain))
+                unknown.append(ast.unparse(operand))
         else:
             known += [(ast.unparse(plain), value), *_entries(value)]
     return known, unknown

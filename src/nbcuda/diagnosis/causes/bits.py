@@ -57,7 +57,7 @@ def garbage_index(e: Evidence) -> Verdict | None:
         return Verdict(
             CERTAIN,
             f"{value} is what NaN or an infinity becomes when cast to an integer",
-            f"fix the missing value or the division that feeds {e.name}; `--trace` shows the line",
+            f"find the missing value or the division that feeds {e.name}; `--trace` shows the line",
         )
     if looks := _read_as_something_else(value):
         return Verdict(

@@ -116,7 +116,12 @@ def mask_pixel_values(e: Evidence) -> Verdict | None:
     """A mask holds the grey levels of its image file, and not class numbers."""
     if e.finding.kind == "value" and (e.finding.argument != "target" or e.has_nan):
         return None
-    if not _is_image(e) or e.is_embedding or e.least < 0 or not 30 <= e.most <= 255:
+    if (
+        not _is_image(e)
+        or (e.size and not e.picks_classes)
+        or e.least < 0
+        or not 30 <= e.most <= 255
+    ):
         return None
     levels = sorted(e.counts)
     if set(levels) <= {0, 255}:

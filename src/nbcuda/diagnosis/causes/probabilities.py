@@ -65,7 +65,9 @@ def nan_input(e: Evidence) -> Verdict | None:
             "an earlier step applied a bad gradient: `--trace` shows the operator that made it, "
             "such as `sqrt` or `log` at 0; if none did, lower the learning rate",
         )
-    fix = "fix what makes the first NaN, such as 0/0 or a missing value; `--trace` shows the line"
+    fix = (
+        "remove what makes the first NaN, such as 0/0 or a missing value; `--trace` shows the line"
+    )
     for array in e.arrays:
         if array.has_nan and array.shape != e.finding.shape:
             return Verdict(STRONG - 0.05, f"`{array.name}` already holds NaN", fix)

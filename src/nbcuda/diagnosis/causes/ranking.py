@@ -50,6 +50,8 @@ def likely_causes(evidence: Evidence) -> tuple[Cause, ...]:
     floor = FAIR if verdicts[0][0].weight >= CERTAIN else 0
     causes: dict[str, Cause] = {}
     for (weight, seen, fix), id in verdicts:
+        if evidence.finding.origin:
+            fix = fix.replace("`--trace`", "the origin")
         if weight >= floor:
             causes.setdefault(id, with_lesson(id, seen, fix))
     return tuple(causes.values())[:_MOST]

@@ -47,7 +47,7 @@ def global_index_on_slice(e: Evidence) -> Verdict | None:
             continue  # the index itself
         if others and len(array.shape) == len(shape) and array.shape[dim] > e.most:
             return Verdict(
-                (STRONG + 0.02 if len(shape) > 1 or e.most > e.size else FAIR + 0.05) - doubt,
+                (STRONG + 0.02 if e.most > e.size else FAIR + 0.05) - doubt,
                 f"the indices fit `{array.name}`, with size {array.shape[dim]}, but not this "
                 f"tensor's {e.size}",
                 f"if this is a part of `{array.name}`, {fix}",
