@@ -124,7 +124,7 @@ def test_a_dead_context_is_noticed_and_its_variables_are_rebuilt(device):
                 "from unittest import mock\n"
                 "mock.patch('torch.cuda.is_initialized', return_value=True).start()\n"
                 f"mock.patch('torch.cuda.synchronize', side_effect={ASSERT}).start()\n"
-                "mock.patch('nbcuda.state.tensors._is_on_gpu', return_value=True).start()"
+                "mock.patch('nbcuda.state.reducers.tensors._is_on_gpu', return_value=True).start()"
             )
         assert "%%cudacheck --replay" in notebook.define("%load_ext nbcuda").stderr
         refusal = notebook.run("%%cudacheck\ntable.tolist()").stderr
@@ -139,7 +139,7 @@ def test_a_dead_context_is_noticed_and_its_variables_are_rebuilt(device):
 
 def test_a_gpu_that_cannot_take_the_copies_stops_the_check(notebook):
     notebook.define(
-        "from unittest import mock\nfrom nbcuda.state.footprints import Footprints\nn = 1"
+        "from unittest import mock\nfrom nbcuda.state.reach.footprints import Footprints\nn = 1"
     )
     notebook.define(
         "huge = mock.patch.object(Footprints, 'gpu_bytes', return_value={'cuda:0': 2**50})\n"

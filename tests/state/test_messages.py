@@ -7,8 +7,8 @@ import sys
 import pytest
 from support.two_shells import both_ways
 
-from nbcuda.state.names import parse
-from nbcuda.state.set_order import order_warnings
+from nbcuda.state.reach.names import parse
+from nbcuda.state.reach.set_order import order_warnings
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support.two_shells import both_ways
 
-from nbcuda.state import tensors
-from nbcuda.state.names import cell_usage, parse
+from nbcuda.state.reach.names import cell_usage, parse
+from nbcuda.state.reducers import tensors
 
 
 @pytest.mark.parametrize(

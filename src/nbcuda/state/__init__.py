@@ -5,15 +5,15 @@ Nothing here imports torch or NumPy before the notebook has, or initialises CUDA
 
 from nbcuda.state.arrival import unpack_inputs
 from nbcuda.state.cpu import redirect_to_cpu
+from nbcuda.state.environment.modules import modules_to_preload
 from nbcuda.state.errors import ContextLost, StateError
 from nbcuda.state.gpu import context_is_dead, memory_problem
 from nbcuda.state.inputs import pack_inputs
-from nbcuda.state.modules import modules_to_preload
 from nbcuda.state.notebook import variable_names
 from nbcuda.state.outputs import pack_outputs, unpack_outputs
-from nbcuda.state.parcel import Parcel
 from nbcuda.state.replay import CellLog, Replay, ReplayCell, plan_replay
 from nbcuda.state.returns import alias_warnings, cpu_warnings, dead_context_notice
+from nbcuda.state.transfer.parcel import Parcel
 
 __all__ = [
     "CellLog",

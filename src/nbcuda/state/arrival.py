@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nbcuda.state import loading, notebook
+from nbcuda.state import notebook
+from nbcuda.state.environment.settings import Surroundings, apply_settings
 from nbcuda.state.errors import Placeholder, StateError, summarize
-from nbcuda.state.parcel import Delivery, Step
-from nbcuda.state.settings import Surroundings, apply_settings
+from nbcuda.state.transfer import loading
+from nbcuda.state.transfer.parcel import Delivery, Step
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

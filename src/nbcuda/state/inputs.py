@@ -10,16 +10,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import TYPE_CHECKING
 
-from nbcuda.state import identities, loading, modules, notebook, patches, registries
+from nbcuda.state import notebook
 from nbcuda.state.arrival import Preamble, apply_patch
+from nbcuda.state.environment import modules, patches, registries
+from nbcuda.state.environment.settings import Surroundings, capture_settings
 from nbcuda.state.errors import ContextLost, StateError, summarize
-from nbcuda.state.footprints import Footprints
 from nbcuda.state.gpu import context_is_dead
-from nbcuda.state.names import WORD, Usage, cell_usage, parse
-from nbcuda.state.packer import Packer, cannot_copy
-from nbcuda.state.parcel import Parcel, Step
-from nbcuda.state.set_order import order_warnings
-from nbcuda.state.settings import Surroundings, capture_settings
+from nbcuda.state.reach.footprints import Footprints
+from nbcuda.state.reach.names import WORD, Usage, cell_usage, parse
+from nbcuda.state.reach.set_order import order_warnings
+from nbcuda.state.transfer import identities, loading
+from nbcuda.state.transfer.packer import Packer, cannot_copy
+from nbcuda.state.transfer.parcel import Parcel, Step
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -45,7 +47,7 @@ def pack_inputs(
     settings = capture_settings()
     dead = context_is_dead()
     if dead:
-        from nbcuda.state.torch_settings import cuda_seed_only
+        from nbcuda.state.environment.torch_settings import cuda_seed_only
 
         _refuse_lost_variables(shell, cell, include, replay)
         settings |= cuda_seed_only(sys.modules["torch"])
@@ -229,7 +231,7 @@ class _Collector:
                 source = (type(magic.__self__), magic.__name__) if is_method else (magic, "")
                 yield notebook.add_magic, (self._shell, kind, name, *source)
         if "torch" in sys.modules:
-            from nbcuda.state.torch_objects import global_hooks
+            from nbcuda.state.reducers.torch_objects import global_hooks
 
             yield from global_hooks()
 
@@ -247,7 +249,7 @@ class _Collector:
                     "the check ran the new code; reload it with `importlib.reload` so both agree"
                 )
         if "torch" in sys.modules:
-            from nbcuda.state.torch_objects import operators_named
+            from nbcuda.state.reducers.torch_objects import operators_named
 
             yield from operators_named(self._identifiers | reached)
 

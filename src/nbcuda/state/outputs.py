@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nbcuda.state.errors import StateError, summarize
-from nbcuda.state.loading import Loader
 from nbcuda.state.notebook import Cells
-from nbcuda.state.packer import Packer
-from nbcuda.state.parcel import Delivery, Parcel, Step
+from nbcuda.state.transfer.loading import Loader
+from nbcuda.state.transfer.packer import Packer
+from nbcuda.state.transfer.parcel import Delivery, Parcel, Step
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
 from nbcuda.state.errors import StateError, listed
-from nbcuda.state.footprints import Footprints, is_a
-from nbcuda.state.names import cell_usage, parse
+from nbcuda.state.reach.footprints import Footprints, is_a
+from nbcuda.state.reach.names import cell_usage, parse
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

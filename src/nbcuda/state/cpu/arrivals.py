@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nbcuda.state.reducers import Reduction, by_attributes, reduces
+from nbcuda.state.reducers.table import Reduction, by_attributes, reduces
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 
 @reduces("torch._C.Generator")

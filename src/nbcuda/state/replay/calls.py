@@ -7,8 +7,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state.footprints import is_a
-from nbcuda.state.names import WORD, parse
+from nbcuda.state.reach.footprints import is_a
+from nbcuda.state.reach.names import WORD, parse
 from nbcuda.state.replay import effects, vocabulary
 from nbcuda.state.replay.lineage import Definition, Value, closure, contents
 

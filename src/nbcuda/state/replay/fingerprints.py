@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from nbcuda.state.footprints import is_a
+from nbcuda.state.reach.footprints import is_a
 
 _MAX_PARTS = 2000
 _MAX_ITEMS = 256
@@ -95,7 +95,7 @@ def _mark_sample(form: object, sample: Any) -> Mark:
 
 
 def _mark_tensor(tensor: Any, context_dead: bool) -> Mark:
-    from nbcuda.state.tensors import read_sample
+    from nbcuda.state.reducers.tensors import read_sample
 
     form = (tuple(tensor.shape), str(tensor.dtype))
     step = _stride(tensor.numel(), tensor.is_floating_point())

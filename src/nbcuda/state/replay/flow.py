@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from nbcuda.state import notebook
-from nbcuda.state.footprints import Footprint, Footprints
-from nbcuda.state.names import cell_usage, parse
+from nbcuda.state.reach.footprints import Footprint, Footprints
+from nbcuda.state.reach.names import cell_usage, parse
 from nbcuda.state.replay import calls
 from nbcuda.state.replay.lineage import Definition, Needs, Value, closure, contents
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
-from nbcuda.state.settings import Moment
+from nbcuda.state.environment.settings import Moment
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -52,7 +52,7 @@ class Region:
 
     def chunks(self, skip: int) -> Iterator[memoryview]:
         if self.device != "cpu":
-            from nbcuda.state.tensors import read_device
+            from nbcuda.state.reducers.tensors import read_device
 
             yield from read_device(self.owner, skip)
             return
@@ -74,7 +74,7 @@ class Block:
     def receive(self, fill: Callable[[memoryview], None]) -> Any:
         """Allocate the block, as a torch storage or else an array of bytes, and fill it."""
         if self.is_storage:
-            from nbcuda.state.tensors import receive_storage
+            from nbcuda.state.reducers.tensors import receive_storage
 
             storage = receive_storage(self.nbytes, self.device, fill)
             if self.device == "cpu" and not self.was_on_gpu:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbcuda.state import loading
-from nbcuda.state.reducers import Reduction, reduces
+from nbcuda.state.reducers.table import Reduction, reduces
+from nbcuda.state.transfer import loading
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 
 @reduces("numpy.ndarray")
@@ -53,7 +53,7 @@ def _map_again(extent: tuple[str, int, int], offset: int, geometry: Any) -> Any:
 def _rebuild_array(region: int, before: int, geometry: Any) -> Any:
     block, offset = loading.current().locate(region)
     if not isinstance(block, np.ndarray):
-        from nbcuda.state.tensors import as_bytes
+        from nbcuda.state.reducers.tensors import as_bytes
 
         block = as_bytes(block).numpy()
     return _view(block, offset + before, geometry)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state.parcel import Delivery
+from nbcuda.state.transfer.parcel import Delivery
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

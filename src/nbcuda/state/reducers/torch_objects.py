@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
-from nbcuda.state import loading
 from nbcuda.state.cpu.arrivals import uncapture
 from nbcuda.state.errors import Unmovable
-from nbcuda.state.footprints import Footprints
-from nbcuda.state.reducers import Reduction, by_attributes, call, reduces
+from nbcuda.state.reach.footprints import Footprints
+from nbcuda.state.reducers.table import Reduction, by_attributes, call, reduces
+from nbcuda.state.transfer import loading
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 _RANDOM = re.compile(
     r"[Rr]and(?!omSampler)|shuffle|choice|uniform|normal_?$|ColorJitter|\w*Augment"

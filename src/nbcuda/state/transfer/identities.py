@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state import loading
+from nbcuda.state.transfer import loading
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 _LOOKED_AT = 64
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbcuda.state.errors import StateError, summarize
-from nbcuda.state.memory import CHUNK, Layout, Region, lay_out
+from nbcuda.state.transfer.memory import CHUNK, Layout, Region, lay_out
 
 _LENGTHS = struct.Struct("!QQ")
 _BUFFER = 2**18

@@ -7,12 +7,12 @@ import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from nbcuda.state.environment.modules import is_importable
 from nbcuda.state.errors import Placeholder
-from nbcuda.state.modules import is_importable
-from nbcuda.state.reducers import Reduction, reduces
+from nbcuda.state.reducers.table import Reduction, reduces
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 _Entry = tuple[tuple[Any, ...], dict[str, Any], object]
 """A call's arguments, its keyword arguments and its result."""

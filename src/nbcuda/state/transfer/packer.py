@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from nbcuda.state import caches, definitions, loading, objects  # noqa: F401 (adds a reducer)
+from nbcuda.state.environment.modules import is_installed
 from nbcuda.state.errors import Placeholder, Unmovable, summarize
-from nbcuda.state.memory import Region
-from nbcuda.state.modules import is_installed
-from nbcuda.state.names import Usage
-from nbcuda.state.parcel import Parcel, Step
-from nbcuda.state.reducers import Reducer, Reduction, reducers_for
+from nbcuda.state.reach.names import Usage
+from nbcuda.state.reducers import caches, definitions, objects  # noqa: F401 (adds a reducer)
+from nbcuda.state.reducers.table import Reducer, Reduction, reducers_for
+from nbcuda.state.transfer import loading
+from nbcuda.state.transfer.memory import Region
+from nbcuda.state.transfer.parcel import Parcel, Step
 
 if TYPE_CHECKING:
     from types import FunctionType, ModuleType
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 _REDUCER_MODULES = {
-    "numpy": ["arrays"],
-    "torch": ["tensors", "torch_objects", "libraries", "cpu.arrivals"],
+    "numpy": ["reducers.arrays"],
+    "torch": ["reducers.tensors", "reducers.torch_objects", "reducers.libraries", "cpu.arrivals"],
 }
 
 
@@ -71,7 +72,7 @@ class Packer(cloudpickle.Pickler):
         self._types: dict[type, tuple[list[Reducer], dict[int, str]]] = {}
         for library, modules in _REDUCER_MODULES.items():
             for module in modules if library in sys.modules else ():
-                import_module(f"{__package__}.{module}")
+                import_module(f"nbcuda.state.{module}")
 
     @property
     def variable(self) -> str:

@@ -12,9 +12,9 @@ from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
-from nbcuda.state.modules import is_installed
-from nbcuda.state.names import Usage, cell_usage, code_usage, parse
-from nbcuda.state.objects import is_live
+from nbcuda.state.environment.modules import is_installed
+from nbcuda.state.reach.names import Usage, cell_usage, code_usage, parse
+from nbcuda.state.reducers.objects import is_live
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -125,7 +125,7 @@ def _hidden_parts(obj: Any, footprint: Footprint) -> Iterable[object]:
     if is_a(cls, "torch.jit", "ScriptModule"):
         return [*obj.parameters(), *obj.buffers()]
     if is_a(cls, "torch", "Tensor") or is_a(cls, "torch", "UntypedStorage"):
-        from nbcuda.state.tensors import note_memory
+        from nbcuda.state.reducers.tensors import note_memory
 
         return note_memory(obj, footprint)
     return ()

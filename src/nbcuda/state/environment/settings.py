@@ -167,7 +167,7 @@ _RANDOM = (
 def _settings(with_torch: bool) -> tuple[Setting, ...]:
     if not with_torch:
         return *_GENERAL, *_RANDOM
-    from nbcuda.state.torch_settings import TORCH_SETTINGS
+    from nbcuda.state.environment.torch_settings import TORCH_SETTINGS
 
     return *_GENERAL, *TORCH_SETTINGS, *_RANDOM
 

@@ -14,7 +14,7 @@ from itertools import islice
 from types import FunctionType
 from typing import Any
 
-from nbcuda.state.names import parse
+from nbcuda.state.reach.names import parse
 
 _KEEP_ORDER = {"list", "tuple", "enumerate", "iter", "zip", "map", "join", "array", "fromkeys"}
 _IGNORE_ORDER = {"sorted", "set", "frozenset", "len", "sum", "min", "max", "any", "all"}

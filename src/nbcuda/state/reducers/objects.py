@@ -10,12 +10,12 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state import loading
 from nbcuda.state.errors import Unmovable
-from nbcuda.state.reducers import Reduction, reduces, set_attributes
+from nbcuda.state.reducers.table import Reduction, reduces, set_attributes
+from nbcuda.state.transfer import loading
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 _LIVE = {
     "builtins.generator": "a generator",

@@ -17,8 +17,8 @@ from itertools import compress, repeat
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbcuda.state.modules import is_importable
-from nbcuda.state.names import parse
+from nbcuda.state.environment.modules import is_importable
+from nbcuda.state.reach.names import parse
 
 Patch = tuple[Any, str, Any]
 """A module or class, one of its attributes, and the value."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state.reducers import Reduction, call, reduces
+from nbcuda.state.reducers.table import Reduction, call, reduces
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 
 @reduces("transformers.modeling_utils.PreTrainedModel")

@@ -15,7 +15,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nbcuda.state import notebook
-from nbcuda.state.names import nested_code
+from nbcuda.state.reach.names import nested_code
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from nbcuda.state import loading
 from nbcuda.state.errors import StateError, Unmovable
-from nbcuda.state.memory import CHUNK, host_view, prefer_huge_pages
-from nbcuda.state.reducers import Reduction, call, reduces, set_attributes
+from nbcuda.state.reducers.table import Reduction, call, reduces, set_attributes
+from nbcuda.state.transfer import loading
+from nbcuda.state.transfer.memory import CHUNK, host_view, prefer_huge_pages
 
 if TYPE_CHECKING:
-    from nbcuda.state.footprints import Footprint
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.reach.footprints import Footprint
+    from nbcuda.state.transfer.packer import Packer
 
 _STOCK_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 

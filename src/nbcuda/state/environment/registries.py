@@ -12,9 +12,9 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from nbcuda.state import loading
-from nbcuda.state.modules import is_installed
-from nbcuda.state.names import parse
+from nbcuda.state.environment.modules import is_installed
+from nbcuda.state.reach.names import parse
+from nbcuda.state.transfer import loading
 
 _WITHOUT_OPERATORS = {"torch", "numpy", "pandas", "matplotlib", "IPython", "nbcuda", "__main__"}
 _REGISTERS = re.compile(r"register(_\w+)?|(monkey_?)?patch_(?!to\b)\w+|apply_\w+_to_\w+")
@@ -33,7 +33,7 @@ def rules_in_reach(
     rules = getattr(sys.modules.get("nbcuda.rules"), "user_rules", None)
     if not rules:
         return
-    from nbcuda.state.torch_objects import is_notebook_operator
+    from nbcuda.state.reducers.torch_objects import is_notebook_operator
 
     tops = {name.partition(".")[0] for name in packages}
     uses_library = bool(tops - _WITHOUT_OPERATORS - sys.stdlib_module_names)

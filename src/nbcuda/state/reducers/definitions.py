@@ -14,13 +14,14 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from nbcuda.state import loading, notebook
-from nbcuda.state.modules import import_from, is_importable
-from nbcuda.state.names import WORD, Usage, code_usage
-from nbcuda.state.reducers import Reduction, reduces
+from nbcuda.state import notebook
+from nbcuda.state.environment.modules import import_from, is_importable
+from nbcuda.state.reach.names import WORD, Usage, code_usage
+from nbcuda.state.reducers.table import Reduction, reduces
+from nbcuda.state.transfer import loading
 
 if TYPE_CHECKING:
-    from nbcuda.state.packer import Packer
+    from nbcuda.state.transfer.packer import Packer
 
 _ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 _RUN_WHILE_LOADING = {"__new__", "__setstate__", "__init_subclass__", "__hash__", "__setitem__"}
@@ -51,7 +52,7 @@ def _reduce_function(packer: Packer, function: FunctionType) -> Reduction:
         return NotImplemented
     scope = function.__globals__
     if scope.get("__name__") == "torch._dynamo.eval_frame":
-        from nbcuda.state.torch_objects import reduce_compiled
+        from nbcuda.state.reducers.torch_objects import reduce_compiled
 
         if reduction := reduce_compiled(function):
             return reduction

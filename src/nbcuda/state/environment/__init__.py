@@ -1,0 +1,1 @@
+"""What the notebook's process holds besides variables: modules, their patches, and settings."""

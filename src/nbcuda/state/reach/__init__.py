@@ -1,0 +1,1 @@
+"""What code and variables can reach, found without running either."""

@@ -1,0 +1,1 @@
+"""How to copy each type that pickle refuses or copies wrongly."""

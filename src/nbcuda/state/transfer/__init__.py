@@ -1,0 +1,1 @@
+"""Pickling variables, and carrying them and their memory across a socket."""
