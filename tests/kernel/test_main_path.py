@@ -57,3 +57,10 @@ def test_a_crash_and_an_interrupt_leave_the_notebook_alone(notebook):
     cell = notebook.check("print('waiting', flush=True)\nwhile True: pass", interrupt_on="waiting")
     assert cell.report.status == "interrupted"
     assert notebook.value("kept") == 1
+
+
+def test_a_crash_names_a_cell_that_ran_after_outputs_came_back(notebook):
+    assert notebook.check("address = 0", "-o address").ok
+    defined = notebook.define("import ctypes\ndef read():\n    ctypes.string_at(address)")
+    frames = notebook.check("read()").report.error.frames
+    assert (f"Cell In[{defined.count}]", 3) in [(frame.file, frame.line) for frame in frames]

@@ -113,7 +113,7 @@ class Check:
         front_end = self._front_end
         assignment = {
             "count": front_end.execution_count,
-            "cells": front_end.cell_counts(),
+            "cells": state.cell_counts(self._shell),
             "config": front_end.display_config(),
             "outputs": job.outputs,
             "output_limit": job.output_limit,

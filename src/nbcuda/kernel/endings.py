@@ -6,6 +6,7 @@ import linecache
 import re
 from pathlib import Path
 
+from nbcuda import state
 from nbcuda.kernel.frontend import FrontEnd
 from nbcuda.process import Child, describe_exit, stacks
 from nbcuda.report import Failure, Frame, Report
@@ -37,7 +38,7 @@ def interrupted(frames: tuple[Frame, ...] = ()) -> Report:
 
 def last_frames(child: Child, front_end: FrontEnd, cell: str) -> tuple[Frame, ...]:
     """The user's stack as the worker last dumped it, from the first notebook line inwards."""
-    counts = front_end.cell_counts()
+    counts = state.cell_counts(front_end.shell)
     lines = dict(enumerate(cell.splitlines(), start=2))
 
     def describe(call: stacks.Call) -> Frame:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import getpass
 import json
-import linecache
 import sys
 from typing import Any
 
@@ -25,10 +24,6 @@ class FrontEnd:
         self._kernel = getattr(shell, "kernel", None)
 
     @property
-    def has_widgets(self) -> bool:
-        return self._kernel is not None
-
-    @property
     def allows_input(self) -> bool:
         return bool(getattr(self._kernel, "_allow_stdin", True))
 
@@ -42,17 +37,6 @@ class FrontEnd:
         """The id of the running cell's request, by which an Output widget claims its messages."""
         header = getattr(self.shell.displayhook, "parent_header", None) or {}
         return header.get("msg_id")
-
-    def cell_counts(self) -> dict[str, int]:
-        """The execution count of each file name that the notebook's code was compiled under."""
-        if hasattr(self.shell.compile, "_filename_map"):
-            return dict(self.shell.compile._filename_map)
-        # IPython 7 keeps no such map, so match the files' text with the history.
-        history = self.shell.history_manager.input_hist_parsed
-        counts = {source.strip(): count for count, source in enumerate(history)}
-        files = getattr(linecache, "_ipython_cache", {})
-        sources = {name: "".join(entry[2]).strip() for name, entry in files.items()}
-        return {name: counts[source] for name, source in sources.items() if source in counts}
 
     def source_line(self, count: int, line: int) -> str:
         """A line of the cell that ran as ``In[count]``, or an empty one."""

@@ -40,6 +40,11 @@ def to_python(shell: InteractiveShell, cell: str) -> str:
         return ""
 
 
+def cell_counts(shell: InteractiveShell) -> dict[str, int]:
+    """The execution count of each file name that the shell's code was compiled under."""
+    return {**_ipython7_numbers(shell), **getattr(shell.compile, "_filename_map", {})}
+
+
 @dataclass(frozen=True)
 class Cells:
     """The cells that a shell has run, by the file names in their code objects."""
@@ -49,7 +54,7 @@ class Cells:
 
     @classmethod
     def of(cls, shell: InteractiveShell) -> Cells:
-        numbers = {**_ipython7_numbers(shell), **getattr(shell.compile, "_filename_map", {})}
+        numbers = cell_counts(shell)
         entries = {name: linecache.cache[name] for name in numbers if name in linecache.cache}
         return cls({**_ipython7_cache(), **entries}, numbers)
 
@@ -93,7 +98,7 @@ def failed_counts(shell: InteractiveShell) -> set[int]:
     failed = set(getattr(shell.history_manager, "exceptions", ()))
     if (last := shell.last_execution_result) is not None and not last.success:
         failed.add(last.execution_count)
-    numbers = Cells.of(shell).numbers
+    numbers = cell_counts(shell)
     frames = traceback.walk_tb(getattr(sys, "last_traceback", None))
     files = [frame.f_code.co_filename for frame, _ in frames]
     return failed.union([numbers[file] for file in files if file in numbers][:1])
