@@ -6,9 +6,9 @@ import contextlib
 import warnings
 from types import TracebackType
 
-from nbcuda.checking import errors, internals
+from nbcuda.checking import internals
 from nbcuda.checking.session import Guard
-from nbcuda.checking.violation import Violation
+from nbcuda.checking.violation import Violation, is_scripted
 from nbcuda.report import remember
 
 
@@ -51,5 +51,5 @@ class guard(contextlib.ContextDecorator):
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
         if error is not None:
             run.annotate(error)
-        if error is not None and errors.is_scripted(error) and run.finding_in(error):
+        if error is not None and is_scripted(error) and run.finding_in(error):
             raise Violation(report).with_traceback(trace) from None

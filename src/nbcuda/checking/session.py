@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from nbcuda import diagnosis, scan
-from nbcuda.checking import errors, findings, grouping, internals
+from nbcuda import scan
+from nbcuda.checking import findings, grouping, internals
 from nbcuda.checking.datasets import rows
 from nbcuda.checking.datasets.batches import RecentBatches
 from nbcuda.checking.evidence import hints
@@ -19,7 +19,8 @@ from nbcuda.checking.installation import observing
 from nbcuda.checking.interception import Fault
 from nbcuda.checking.location import frames
 from nbcuda.checking.tracing.tracer import Tracer
-from nbcuda.checking.violation import Violation
+from nbcuda.checking.violation import Violation, is_scripted
+from nbcuda.diagnosis import exceptions
 from nbcuda.report import Cause, Environment, Failure, Finding, Report, Status, wording
 
 _MAX_KEPT = 50
@@ -114,10 +115,10 @@ class Guard:
 
     def finding_in(self, error: BaseException | None) -> Finding | None:
         """The finding that `error` is, wraps, or was raised while handling."""
-        for each in errors.chain(error):
+        for each in exceptions.chain(error):
             if isinstance(each, Violation):
                 return each.report.findings[0]
-            if errors.is_scripted(each):
+            if is_scripted(each):
                 for finding in reversed(self._raised.values()):
                     if finding.message in str(each):
                         stack = finding.frames + frames.scripted_frames(str(each))
@@ -130,17 +131,17 @@ class Guard:
         found = (*self._passed.values(), *self._ended_threads, *([finding] if finding else []))
         failure = None
         if error is not None and not (
-            finding and (isinstance(error, Violation) or errors.is_scripted(error))
+            finding and (isinstance(error, Violation) or is_scripted(error))
         ):
             stack = frames.frames_of(error.__traceback__)
             failure = Failure(
                 type=type(error).__name__,
-                message=errors.message(error)[:10_000],
+                message=exceptions.message(error)[:10_000],
                 frames=stack,
                 causes=self._causes_of(error),
             )
         status: Status = "error" if failure else "ok"
-        if any(diagnosis.is_device_error(errors.message(each)) for each in errors.chain(error)):
+        if exceptions.is_from_device(error):
             status = "device_error"
         elif found:
             status = "violation"

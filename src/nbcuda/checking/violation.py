@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbcuda.diagnosis import exceptions
 from nbcuda.report import Report
 
 
@@ -22,3 +23,9 @@ class Violation(IndexError, RuntimeError):
 
     def __str__(self) -> str:
         return self.report.to_text().partition("]: ")[2]
+
+
+def is_scripted(error: BaseException) -> bool:
+    """Whether TorchScript raised it, perhaps in place of a `Violation`."""
+    scripted = "TorchScript interpreter" in exceptions.message(error)
+    return scripted and not isinstance(error, Violation)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 
-from nbcuda import diagnosis, state
+from nbcuda import state
+from nbcuda.diagnosis import exceptions
 
 _AFTER_FAILURE = (
     "nbcuda: an error like this ruins the kernel's CUDA context, and often blames the wrong line.\n"
@@ -28,17 +28,6 @@ class Hints:
             print(_ON_LOAD, file=sys.stderr)
 
     def cell_ended(self, error: BaseException | None) -> None:
-        if error is not self._last and _is_from_device(error):
+        if error is not self._last and exceptions.is_from_device(error):
             print(_AFTER_FAILURE, file=sys.stderr)
         self._last = error
-
-
-def _is_from_device(error: BaseException | None) -> bool:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        with contextlib.suppress(Exception):  # the user's own `__str__` may fail
-            if diagnosis.is_device_error(str(error)):
-                return True
-        error = error.__cause__ or error.__context__
-    return False

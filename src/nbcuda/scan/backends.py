@@ -22,6 +22,8 @@ _DEVICE_FAULTS = (
     "misaligned address",
     "unspecified launch failure",
     "launch timed out",
+    "hardware stack error",
+    "invalid program counter",
     "uncorrectable",
     "out of memory",
 )

@@ -12,6 +12,8 @@ from typing import Any
 
 from IPython.core.debugger import Pdb
 
+from nbcuda.diagnosis import exceptions
+
 
 class PostMortem:
     """A traceback without nbcuda's or IPython's frames, and the frame to start in."""
@@ -27,9 +29,9 @@ class PostMortem:
     @classmethod
     def of(cls, error: BaseException | None) -> PostMortem | None:
         """None if no code of the user's was running, as with a syntax error."""
-        from nbcuda.checking import Violation, errors, frames
+        from nbcuda.checking import Violation, frames
 
-        violations = [each for each in errors.chain(error) if isinstance(each, Violation)]
+        violations = [each for each in exceptions.chain(error) if isinstance(each, Violation)]
         for each in filter(None, [*violations, error]):
             entries = [
                 entry

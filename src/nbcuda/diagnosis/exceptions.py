@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbcuda.checking.violation import Violation
+from nbcuda.diagnosis.logs import is_device_error
 
 
 def chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -28,6 +28,6 @@ def message(error: BaseException) -> str:
         return "<the exception's text could not be read>"
 
 
-def is_scripted(error: BaseException) -> bool:
-    """Whether TorchScript raised it, perhaps in place of a `Violation`."""
-    return not isinstance(error, Violation) and "TorchScript interpreter" in message(error)
+def is_from_device(error: BaseException | None) -> bool:
+    """Whether an assert or a sticky error is behind the exception."""
+    return any(is_device_error(message(each)) for each in chain(error))
