@@ -78,8 +78,8 @@ class Outliers:
 def _occurrences(cells: Tensor, limit: int) -> list[float]:
     """How often each whole number below `limit` occurs. A guard would check `torch.bincount`."""
     if cells.is_cpu and type(cells) is Tensor:
-        return list(np.bincount(cells.long().numpy(), minlength=limit))  # thrice histc's speed
+        return list(np.bincount(cells.numpy(), minlength=limit))  # thrice histc's speed
     # Each value is at the start of a bin of width 1, where `histc` has nothing to round. CUDA's
     # refuses floats when it has to be deterministic, and other devices' take nothing else.
     bins = 1 << limit.bit_length()
-    return torch.histc(cells.long() if cells.is_cuda else cells.float(), bins, 0, bins).tolist()
+    return torch.histc(cells if cells.is_cuda else cells.float(), bins, 0, bins).tolist()

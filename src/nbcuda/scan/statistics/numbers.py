@@ -16,6 +16,7 @@ from torch import Tensor
 from nbcuda.scan.bounds import Number
 from nbcuda.scan.formatting import format_value
 from nbcuda.scan.keys import FloatScale, IntegerScale, Span, scale_of
+from nbcuda.scan.statistics.scratch import Scratch
 
 _LOW_BITS = 2**32 - 1
 # Squares and sums of float64 values are safe while the exponent stays within this.
@@ -24,7 +25,7 @@ _SAFE_EXPONENT = 400
 
 class Integers:
     def __init__(self, scale: IntegerScale) -> None:
-        self.scale = scale
+        self.scale, self.scratch = scale, Scratch()
 
     def widen(self, piece: Tensor) -> Tensor:
         return self.scale.keys(piece)
@@ -64,11 +65,11 @@ class Integers:
 
 class Floats:
     def __init__(self, scale: FloatScale) -> None:
-        self.scale = scale
+        self.scale, self.scratch = scale, Scratch()
 
     def widen(self, piece: Tensor) -> Tensor:
         if not piece.is_complex():
-            return piece.double()
+            return self.scratch.copy("wide", piece, torch.float64)
         piece = piece.to(torch.complex128)
         return piece.abs().masked_fill_(piece.isnan(), math.nan)  # or |inf + nan j| would be inf
 
@@ -80,14 +81,17 @@ class Floats:
 
     def total(self, wide: Tensor, largest: Number) -> Fraction:
         unit = _unit(largest)
-        return Fraction(_shifted(wide, -unit).sum().item()) * Fraction(2) ** unit
+        return (
+            Fraction((_shift(self._working(wide), -unit) if unit else wide).sum().item())
+            * Fraction(2) ** unit
+        )
 
     def centre(self, mean: Fraction) -> Number:
         return float(mean)
 
     def deviations(self, wide: Tensor, centre: Number, largest: Number) -> tuple[Tensor, int]:
         unit = _unit(largest)
-        return _shifted(wide, -unit) - math.ldexp(centre, -unit), unit
+        return _shift(self._working(wide), -unit).sub_(math.ldexp(centre, -unit)), unit
 
     def finest_power(self, span: Span) -> int:
         low, high = map(self.scale.value, span)
@@ -99,11 +103,15 @@ class Floats:
 
     def cells(self, wide: Tensor, power: int, first: int) -> Tensor:
         # Scaled down, a tiny negative value would underflow to zero, which is in the next cell.
-        scaled = _shifted(wide.floor() if power >= 0 else wide, -power)
-        return scaled.floor_().sub_(first)
+        working = self._working(wide)
+        scaled = _shift(working.floor_() if power >= 0 else working, -power)
+        return self.scratch.copy("cells", scaled.floor_().sub_(first), torch.int64)
 
     def cell_start(self, cell: int, power: int) -> int:
         return self.scale.ceil(math.ldexp(cell, power))
+
+    def _working(self, wide: Tensor) -> Tensor:
+        return self.scratch.copy("working", wide, torch.float64)
 
 
 Numbers = Integers | Floats
@@ -137,8 +145,8 @@ def _unit(largest: Number) -> int:
     return exponent if abs(exponent) > _SAFE_EXPONENT else 0
 
 
-def _shifted(wide: Tensor, power: int) -> Tensor:
-    """``wide * 2 ** power``, even where that factor is too large for a float."""
+def _shift(wide: Tensor, power: int) -> Tensor:
+    """Multiply in place by ``2 ** power``, even where that factor is too large for a float."""
     if abs(power) > _SAFE_EXPONENT:
-        return wide * math.ldexp(1, power // 2) * math.ldexp(1, power - power // 2)
-    return wide * math.ldexp(1, power) if power else wide
+        return wide.mul_(math.ldexp(1, power // 2)).mul_(math.ldexp(1, power - power // 2))
+    return wide.mul_(math.ldexp(1, power)) if power else wide

@@ -18,7 +18,7 @@ from nbcuda.scan.formatting import format_value
 from nbcuda.scan.keys import KEY_MAX, KEY_MIN, Span, limits_of
 from nbcuda.scan.statistics.bins import Grid, Outliers
 from nbcuda.scan.statistics.marks import Kind, Marks, within
-from nbcuda.scan.statistics.numbers import Floats, numbers_of
+from nbcuda.scan.statistics.numbers import Floats, Numbers, numbers_of
 from nbcuda.scan.statistics.sources import Source
 
 _BINS = 48
@@ -49,9 +49,11 @@ class Statistics:
 
 def measure(source: Source, bounds: Bounds | None = None) -> Statistics:
     """Takes linear time in the stored values, and a few pieces' worth of memory."""
-    survey = _Survey(source, bounds)
-    spread = _Spread(source, survey)
-    scale = survey.numbers.scale
+    numbers = numbers_of(source.dtype)
+    with numbers.scratch.kept():
+        survey = _Survey(source, numbers, bounds)
+        spread = _Spread(source, survey)
+    scale = numbers.scale
     least, most = map(scale.value, survey.occupied) if survey.finite else (None, None)
     return Statistics(
         count=source.count,
@@ -68,8 +70,8 @@ def measure(source: Source, bounds: Bounds | None = None) -> Statistics:
 class _Survey:
     """The first pass: the extremes, the sum, and how many marks each piece has."""
 
-    def __init__(self, source: Source, bounds: Bounds | None) -> None:
-        self.numbers = numbers = numbers_of(source.dtype)
+    def __init__(self, source: Source, numbers: Numbers, bounds: Bounds | None) -> None:
+        self.numbers = numbers
         everything = numbers.scale.finite
         self.bounded = bounds is not None
         self.valid = (
