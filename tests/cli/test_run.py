@@ -109,6 +109,15 @@ def test_a_crash_gets_its_line(tmp_path):
 
 
 @posix
+@pytest.mark.parametrize(("name", "library"), [("my-packages", False), ("site-packages", True)])
+def test_a_crash_tells_library_code_by_its_folder(name, library, tmp_path):
+    (folder := tmp_path / name).mkdir()
+    _, report = run(folder, "import ctypes\nctypes.string_at(0)")
+    flags = {frame.function: frame.library for frame in report.error.frames}
+    assert flags == {"<module>": library, "string_at": True}
+
+
+@posix
 def test_a_real_assert_is_folded(tmp_path):
     result, report = run(tmp_path, f"import os\nos.write(2, b'{ASSERT_LINE}' * 500)\nos.abort()")
     assert (report.status, report.device_asserts[0].lines) == ("device_error", 500)

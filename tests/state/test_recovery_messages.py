@@ -133,7 +133,7 @@ def test_copies_that_will_not_fit_give_both_sizes(dead, way_out, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**31, 2**34))
     assert state.memory_problem({"cuda:1": 2**30}, context_dead=dead) is None
     message = state.memory_problem({"cuda:1": 3 * 2**30}, context_dead=dead)
-    for part in ("needs 3.0 GiB on cuda:1", "only 2.0 GiB", "--device cpu", way_out):
+    for part in ("needs 3 GiB on cuda:1", "only 2 GiB", "--device cpu", way_out):
         assert part in message
 
 

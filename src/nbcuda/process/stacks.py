@@ -7,11 +7,11 @@ import os
 import re
 import signal
 import sys
-import sysconfig
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from nbcuda._paths import is_library_file
 from nbcuda.process.child import Child
 
 _FILE = "stacks"
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     @property
     def is_installed(self) -> bool:
         """The file is a package's or the standard library's."""
-        return "-packages" in self.file or self.file.startswith((sysconfig.get_path("stdlib"), "<"))
+        return self.file.startswith("<") or is_library_file(self.file)
 
 
 def record(directory: Path, *, on_request: bool = True) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from nbcuda.report.wording import byte_size
 from nbcuda.state.errors import summarize
 
 _ELSEWHERE = "add `--device cpu` to check on the CPU"
@@ -56,8 +57,8 @@ def memory_problem(gpu_bytes: Mapping[str, int], *, context_dead: bool) -> str |
         if needed > free:
             subject = "rebuilding" if context_dead else "copying"
             return (
-                f"{subject} the cell's variables needs {_size(needed)} on {device}, but only "
-                f"{_size(free)} of its {_size(total)} is free; "
+                f"{subject} the cell's variables needs {byte_size(needed)} on {device}, but only "
+                f"{byte_size(free)} of its {byte_size(total)} is free; "
                 + ", or ".join(ways if context_dead else [*ways, _FREE])
             )
     return None
@@ -68,14 +69,7 @@ def _refusal(device: str, needed: int, error: Exception) -> str:
         return f"{device} admits no second process, as happens in exclusive mode"
     if "out of memory" in str(error):
         return (
-            f"the cell's variables need {_size(needed)} on {device}, which has too little free "
+            f"the cell's variables need {byte_size(needed)} on {device}, which has too little free "
             "memory even to start CUDA in a second process"
         )
     return f"the checking kernel cannot use {device} ({summarize(error)})"
-
-
-def _size(nbytes: int) -> str:
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} bytes"

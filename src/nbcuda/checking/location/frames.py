@@ -9,7 +9,6 @@ import linecache
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Sequence
 from types import FrameType, TracebackType
@@ -17,6 +16,7 @@ from typing import Literal, TypeVar
 
 import executing
 
+from nbcuda._paths import is_library_file, is_within
 from nbcuda.checking.location import scope
 from nbcuda.report import Frame
 
@@ -131,16 +131,11 @@ def kind_of(filename: str) -> Literal["own", "library", "plumbing"]:
     """Whose code a file holds. Plumbing is torch's and ours."""
     if filename.startswith("<"):
         return "plumbing" if filename.startswith(("<frozen", "<eval_with_key>", "<@")) else "own"
-    path = os.path.normcase(os.path.abspath(filename))
+    path = os.path.abspath(filename)
     homes = (os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "nbcuda"))
-    if any(_is_within(path, home) for home in homes):
+    if any(is_within(path, home) for home in homes):
         return "plumbing"
-    installed = re.search(r"(site|dist)-packages", path)
-    return "library" if installed or _is_within(path, sysconfig.get_path("stdlib")) else "own"
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path.startswith(os.path.normcase(os.path.join(folder, "")))
+    return "library" if is_library_file(path) else "own"
 
 
 def _shortened(stack: Sequence[T]) -> Sequence[T]:

@@ -7,20 +7,19 @@ import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from nbcuda._paths import is_library_file
 from nbcuda.state import notebook
 from nbcuda.state.reach.names import nested_code
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _MAIN = ("__main__", "__mp_main__")
 
 
@@ -31,12 +30,7 @@ def is_installed(module: ModuleType) -> bool:
         return False
     if not isinstance(file, str):
         return name in sys.builtin_module_names or name.startswith("torch.")
-    return (
-        name.partition(".")[0] in ("nbcuda", "torch")
-        or file.startswith(_STANDARD_LIBRARY)
-        or "site-packages" in file
-        or "dist-packages" in file
-    )
+    return name.partition(".")[0] in ("nbcuda", "torch") or is_library_file(file)
 
 
 def is_importable(definition: Any) -> bool:

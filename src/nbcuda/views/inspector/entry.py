@@ -141,13 +141,8 @@ def _identity(tensor: torch.Tensor, shape: Position, nbytes: int) -> str:
     if tensor.requires_grad:
         traits.append("requires grad")
     values = [] if tensor.is_nested else [wording.counted(tensor.numel(), "value")]
-    parts = [f"{dtype} {list(shape)} on {tensor.device}", *values, _bytes(nbytes), *traits]
-    return " · ".join(parts)
-
-
-def _bytes(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 4)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    kind = f"{dtype} {list(shape)} on {tensor.device}"
+    return " · ".join([kind, *values, wording.byte_size(nbytes), *traits])
 
 
 def _rounded(value: Fraction, digits: int, whole: bool = False) -> str:

@@ -1,0 +1,19 @@
+"""Telling installed code from the user's own, by where its file is."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def is_library_file(file: str) -> bool:
+    """Whether a file is an installed package's or the standard library's."""
+    folders = os.path.normcase(file).split(os.sep)
+    return not _PACKAGE_FOLDERS.isdisjoint(folders) or is_within(file, _STANDARD_LIBRARY)
+
+
+def is_within(file: str, folder: str) -> bool:
+    return os.path.normcase(file).startswith(os.path.normcase(os.path.join(folder, "")))
