@@ -1,12 +1,15 @@
 /** Running a cell under `%%cudacheck`. */
-import { Dialog, ISessionContext, showDialog } from "@jupyterlab/apputils";
-import type { Cell, CodeCell } from "@jupyterlab/cells";
-import { NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
+import { Dialog, ISessionContext, Notification, showDialog } from "@jupyterlab/apputils";
+import { type Cell, CodeCell } from "@jupyterlab/cells";
+import type { NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 
 import { loadNbcuda } from "./kernel";
 import { magicEdit } from "./magic";
 import { element, styled } from "./shared";
+
+const WAITING = "nbcuda will check the cell when the kernel is free.";
+const PATIENCE_MS = 1000;
 
 /** A second click on one of these must not run it twice. */
 const underway = new WeakSet<CodeCell>();
@@ -44,7 +47,8 @@ async function prepareKernel(
   await context.ready;
   const kernel = context.session?.kernel;
   if (!kernel) return null;
-  const readiness = await loadNbcuda(kernel);
+  const readiness = await withNotice(loadNbcuda(kernel));
+  if (!readiness) return null;
   if (readiness.state === "ready") return readiness;
   if (readiness.state === "missing") {
     await tell("This kernel does not have nbcuda", installation(readiness.python));
@@ -54,6 +58,18 @@ async function prepareKernel(
   return null;
 }
 
+/** If the kernel's answer is late, say what is being waited for. Null if the user cancels. */
+function withNotice<T>(answer: Promise<T>): Promise<T | null> {
+  return new Promise((resolve, reject) => {
+    const timer = setTimeout(() => {
+      const actions = [{ label: "Cancel", callback: () => resolve(null) }];
+      const notice = Notification.emit(WAITING, "in-progress", { autoClose: false, actions });
+      void answer.finally(() => Notification.dismiss(notice));
+    }, PATIENCE_MS);
+    answer.finally(() => clearTimeout(timer)).then(resolve, reject);
+  });
+}
+
 async function runChecked(panel: NotebookPanel, cell: CodeCell, replay: boolean): Promise<void> {
   const { sharedModel } = cell.model;
   const edit = magicEdit(sharedModel.getSource(), replay);
@@ -61,11 +77,15 @@ async function runChecked(panel: NotebookPanel, cell: CodeCell, replay: boolean)
     return tell("This cell is read-only", "Copy its code to a new cell, and check that one.");
   }
   if (edit) sharedModel.updateSource(0, edit.replaces, edit.header);
-  // `run` takes the selected cells. `runCells`, which takes any, is not in JupyterLab 4.0.
-  const notebook = panel.content;
-  notebook.activeCellIndex = notebook.widgets.indexOf(cell);
-  notebook.deselectAll();
-  await NotebookActions.run(notebook, panel.sessionContext);
+  // The user may be typing elsewhere by now. NotebookActions would switch to command mode, in
+  // which their next keys cut and delete cells.
+  const { recordTiming } = panel.content.notebookConfig;
+  try {
+    await CodeCell.execute(cell, panel.sessionContext, { recordTiming });
+  } catch (error) {
+    // That is how a run ends when the cell is run again or deleted, or the kernel restarts.
+    if (!(error instanceof Error && error.message.startsWith("Canceled"))) throw error;
+  }
 }
 
 function installation(python: string): Widget {

@@ -173,6 +173,34 @@ def test_the_button_checks_and_the_report_is_live_for_as_long_as_its_kernel(app,
     expect(cell.locator(".nbcuda-summary")).to_be_hidden()
 
 
+def test_a_check_waits_for_a_busy_kernel_and_leaves_the_keyboard_alone(app, name):
+    gate = app.folder / f"{name}.gate"
+    busy = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+    app.write(name, busy, "print('cancelled')", "print('checked')", "")
+    cells = app.open(name)
+    app.wait_until_idle()
+    cells.first.locator(".cm-content").click()
+    app.page.keyboard.press("Control+Enter")
+    notice = app.page.locator(".Toastify__toast", has_text="when the kernel is free")
+    click_button(cells.nth(1))
+    notice.get_by_role("button", name="Cancel").click()
+    expect(notice).to_have_count(0)
+    click_button(cells.nth(2))
+    expect(notice).to_be_visible()
+
+    cells.last.locator(".cm-content").click()
+    app.page.keyboard.type("ma")
+    gate.touch()
+    expect(cells.nth(2).locator(".nbcuda-summary")).to_be_visible()
+    expect(notice).to_have_count(0)
+    app.page.keyboard.type("x")  # in command mode, this cuts a cell
+    expect(cells.last.locator(".cm-content")).to_have_text("max")
+    assert [source(app, 1), source(app, 2)] == [
+        "print('cancelled')",
+        "%%cudacheck\nprint('checked')",
+    ]
+
+
 def test_the_palette_says_how_to_install_and_then_keeps_the_flags(app, name):
     code = "%%cudacheck --no-raise-error\nprint('ran')\n" + f"raise RuntimeError({ASSERT!r})"
     app.write(name, "import sys\nsys.modules['nbcuda'] = None", code)
