@@ -1,7 +1,6 @@
 """The course's notebooks, run as a student would run them, against what their prose promises."""
 
 import re
-import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,7 +28,7 @@ def finds(cause, *facts):
 
 
 def clean(*facts):
-    return Promise("ok", None, facts)
+    return Promise("ok", None, ("checked", *facts))
 
 
 def shows(*facts):
@@ -131,6 +130,9 @@ HALF_ANSWERS = {
     "07-code-we-cannot-see": ("(brightness * 15).round()", "(brightness * 16)", "[321]"),
 }
 
+# Cells whose first run leaves something in the kernel that must not change a second one.
+RUN_AGAIN = {"07-code-we-cannot-see": ("blind", "rule")}
+
 lessons = pytest.mark.parametrize("name", PROMISES)
 
 
@@ -141,10 +143,6 @@ def read(name):
 def solution(lesson):
     folded = re.fullmatch(r"<details>.*```python\n(.*)```\s*</details>", lesson[-1].source, re.S)
     return folded[1]
-
-
-def guarded(code):
-    return "with nbcuda.guard():\n" + textwrap.indent(code, "    ")
 
 
 def last_report(kernel):
@@ -173,11 +171,14 @@ def test_a_lesson_runs_and_shows_what_it_promises(name):
         for cell in cells:
             if cell.cell_type == "code":
                 hold(kernel, cell.id, cell.source, promises.get(cell.id, shows()))
+        for cell in cells:
+            if cell.id in RUN_AGAIN.get(name, ()):
+                hold(kernel, cell.id, cell.source, promises[cell.id])
         answer = solution(cells)
-        hold(kernel, "solution", guarded(answer), promises["solution"])
+        hold(kernel, "solution", answer, promises["solution"])
         if name in HALF_ANSWERS:
             right, wrong, outcome = HALF_ANSWERS[name]
-            assert not kernel.run(guarded(answer.replace(right, wrong))).ok
+            assert not kernel.run(answer.replace(right, wrong)).ok
             assert outcome in last_report(kernel).to_text()
 
 
