@@ -104,7 +104,7 @@ def notes(finding: Finding) -> Iterator[str]:
         f"{finding.dtype} {list(finding.shape)} on {finding.device}"
     )
     if finding.causes and (lesson := finding.causes[0].lesson):
-        yield f"the lesson on this cause is `{lesson}`"
+        yield f"the lesson on this cause is `{lesson}`, in nbcuda's repository"
 
 
 def tally(finding: Finding) -> str:
