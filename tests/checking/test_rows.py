@@ -2,12 +2,16 @@
 
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
+from support import standin
 from support.cells import fresh_namespace, only_finding
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from nbcuda.checking.datasets import rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
@@ -159,3 +163,16 @@ def test_two_loaders_at_once():
     loaders = DataLoader(tokens(), 8), DataLoader(TensorDataset(tokens(42)), 8)
     finding = finding_for(loaders, "table(y[0])", "for _, y in zip(*loader):")
     assert finding.dataset_rows == (42,)
+
+
+@pytest.mark.parametrize("batches", [1, 8])
+def test_the_values_reach_the_host_once_for_all_batches(batches):
+    loader = DataLoader(tokens(bad_row=1)[: 8 * batches], 8)
+    with mock.patch.object(rows, "with_rows", wraps=rows.with_rows) as spy:
+        finding_for(loader, "table(y.clone())", "for y in list(loader):")
+    # The stand-in needs Python dispatch, which is off while the guard describes a finding.
+    finding, values, bounds, fetched, _ = spy.call_args.args
+    with standin.host_reads() as reads:
+        traced, _ = rows.with_rows(finding, standin.put(values), bounds, fetched, "another site")
+    assert traced.dataset_rows == (1,)
+    assert reads.count(values.numel()) == 2  # the values, and which of them offend

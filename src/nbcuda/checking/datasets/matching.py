@@ -28,18 +28,34 @@ class Match:
     each: list[int] | None = None
 
 
-def match(source: Tensor, values: Tensor, bounds: scan.Bounds, *, is_view: bool) -> Match | None:
-    """How `values` may have come from `source`, whose first dimension is the batch's.
+class Argument:
+    """The values at fault, scanned and moved once however many batches they are compared with."""
+
+    def __init__(self, values: Tensor, bounds: scan.Bounds) -> None:
+        self.values, self.bounds = values, bounds
+        self.bad = scan.offending(values, bounds)
+        self._moved: dict[torch.device, tuple[Tensor, Tensor]] = {}
+
+    def flat_on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The values in 64 bits, and which of them offend."""
+        if device not in self._moved:
+            wide = torch.float64 if self.values.is_floating_point() else torch.int64
+            moved = self.values.to(device, wide)
+            self._moved[device] = moved.flatten(), self.bad.to(device).flatten()
+        return self._moved[device]
+
+
+def match(source: Tensor, argument: Argument, *, is_view: bool) -> Match | None:
+    """How the values may have come from `source`, whose first dimension is the batch's.
 
     With `is_view` they are known to, and only the place is in question.
     """
-    bad = scan.offending(values, bounds)
+    values, bounds, bad = argument.values, argument.bounds, argument.bad
     if not values.numel() // 2 <= source.numel() <= 4096 * values.numel():
         return _nan_rows(source, values, bad)
-    wide = torch.float64 if values.is_floating_point() else torch.int64
-    ours, flags = values.to(source.device, wide).flatten(), bad.to(source.device).flatten()
+    ours, flags = argument.flat_on(source.device)
     # Floats are rounded as the values were.
-    theirs = (source.to(values.dtype) if values.is_floating_point() else source).to(wide)
+    theirs = (source.to(values.dtype) if values.is_floating_point() else source).to(ours.dtype)
     return (
         _in_order(theirs, ours, flags, is_view)
         or _in_any_order(theirs, ours, flags, bounds, is_view)

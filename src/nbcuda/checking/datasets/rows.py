@@ -37,7 +37,8 @@ def with_rows(
     candidates = holders or batches
     if values.numel() > _MAX_ELEMENTS or len(candidates) > _MAX_COMPARED:
         return finding, None
-    readings = [each for batch in candidates for each in _readings(batch, values, bounds)]
+    argument = matching.Argument(values, bounds)
+    readings = [each for batch in candidates for each in _readings(batch, argument)]
     reading = _choose(readings, site, candidates[-1])
     if reading is None:
         return finding, None
@@ -69,13 +70,13 @@ def _choose(readings: list[_Reading], site: Hashable, newest: Batch) -> _Reading
     return max(readings, key=lambda each: each.each is not None) if agreed else None
 
 
-def _readings(batch: Batch, values: Tensor, bounds: scan.Bounds) -> Iterator[_Reading]:
-    viewed = batch.paths_viewed_by(values)
+def _readings(batch: Batch, argument: matching.Argument) -> Iterator[_Reading]:
+    viewed = batch.paths_viewed_by(argument.values)
     for path, tensor in batch.tensors().items():
         if (viewed and path not in viewed) or tensor.numel() > _MAX_ELEMENTS:
             continue
         for layout in _layouts(batch, tensor):
-            match = matching.match(layout, values, bounds, is_view=bool(viewed))
+            match = matching.match(layout, argument, is_view=bool(viewed))
             if match and (rows := rows_at(match.slots, batch, path, layout)):
                 each = match.each and [rows[slot] for slot in match.each]
                 yield _Reading(batch, match.closeness, tuple(sorted(set(rows.values()))), each)
